@@ -1,0 +1,1 @@
+"""Rules as expression graphs: vocabulary, tracing and stages."""

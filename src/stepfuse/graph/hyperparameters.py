@@ -1,0 +1,116 @@
+"""A group's settings as a rule sees them: numbers stay symbolic, and the rest selects the kernel."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Hashable, Mapping
+from enum import Enum
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+
+from stepfuse.graph.nodes import Level, Node, node, walk
+from stepfuse.graph.values import Operand, RuleError, Value, cast
+
+
+class Kind(Enum):
+    """What tracing knows of a setting whose value it does not see."""
+
+    NEGATIVE = -1
+    ZERO = 0
+    POSITIVE = 1
+    FUNCTION = 2
+    UNUSABLE = 3
+
+
+_ZERO, _POSITIVE, _NEGATIVE = Kind.ZERO, Kind.POSITIVE, Kind.NEGATIVE
+
+
+def describe(value: Any) -> Hashable:
+    """The part of a setting that can select a kernel. Tensors count as positive, so none is ever read here."""
+    if type(value) is float or (isinstance(value, Real) and not isinstance(value, bool)):
+        return _ZERO if value == 0 else _NEGATIVE if value < 0 else _POSITIVE
+    if value is None or isinstance(value, bool | str | torch.dtype):
+        return value
+    if isinstance(value, torch.Tensor):
+        return _POSITIVE if value.numel() == 1 else Kind.UNUSABLE
+    if isinstance(value, np.ndarray | np.bool_):
+        return describe(value.tolist())
+    if callable(value):
+        return Kind.FUNCTION
+    if hasattr(value, "__getitem__") and not isinstance(value, Mapping):
+        return tuple(map(describe, value))
+    return Kind.UNUSABLE
+
+
+class _Decided(Value):
+    """A value whose truth is known while tracing."""
+
+    def __init__(self, source: Node, truth: bool) -> None:
+        super().__init__(source)
+        self._truth = truth
+
+    def __bool__(self) -> bool:
+        return self._truth
+
+
+def _comparison(compare: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Value]:
+    def method(self: _Number, other: Operand) -> Value:
+        result: Value = compare(Value(self.node), other)
+        if isinstance(other, Value) or other != 0:
+            return result
+        return _Decided(result.node, compare(self._sign, 0))
+
+    return method
+
+
+class _Number(_Decided):
+    """A numeric hyperparameter. Its sign is known, so a rule may branch on a comparison with zero."""
+
+    def __init__(self, key: str, index: int | None, sign: int) -> None:
+        super().__init__(node("number", (), torch.float64, Level.TENSOR, (key, index)), sign != 0)
+        self._sign = sign
+
+    __eq__, __ne__ = _comparison(operator.eq), _comparison(operator.ne)
+    __lt__, __le__ = _comparison(operator.lt), _comparison(operator.le)
+    __gt__, __ge__ = _comparison(operator.gt), _comparison(operator.ge)
+
+
+def _host_function(key: str) -> Callable[..., Value]:
+    def call(*operands: Operand) -> Value:
+        args = tuple(cast(each, torch.float64).node for each in operands)
+        if any(each.level is not Level.TENSOR or each.op in ("shared", "call") for each in walk(args)):
+            raise RuleError(f"hp.{key} runs in Python, so it takes only hyperparameters, counts and scalar state")
+        return Value(node("call", args, torch.float64, Level.TENSOR, key))
+
+    return call
+
+
+class Hyperparameters:
+    """The `hp` argument of a rule."""
+
+    def __init__(self, choices: Mapping[str, Hashable]) -> None:
+        self._choices = choices
+
+    def __getattr__(self, key: str) -> Any:
+        if key not in self._choices:
+            raise RuleError(f"hp.{key} is not among this optimizer's defaults: {', '.join(self._choices)}")
+        choice = self._choices[key]
+        if isinstance(choice, tuple):
+            return tuple(_symbol(key, index, each) for index, each in enumerate(choice))
+        return _symbol(key, None, choice)
+
+
+def _symbol(key: str, index: int | None, choice: Hashable) -> Any:
+    if choice is Kind.UNUSABLE or isinstance(choice, tuple):
+        raise RuleError(f"{key} must be a number, a 1-element tensor, a string, a bool or a tuple of those")
+    if choice is Kind.FUNCTION:
+        return _host_function(key)
+    return _Number(key, index, choice.value) if isinstance(choice, Kind) else choice
+
+
+def read_number(settings: Mapping[str, Any], number: Node) -> Any:
+    key, index = number.attr
+    return settings[key] if index is None else settings[key][index]

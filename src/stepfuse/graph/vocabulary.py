@@ -1,0 +1,146 @@
+"""The functions that a rule can call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from stepfuse.graph.nodes import GRAD, Level, Node, node
+from stepfuse.graph.values import Operand, RuleError, Value, apply, as_float, cast
+
+
+def where(condition: Operand, a: Operand, b: Operand) -> Value:
+    """`a` where the condition holds, else `b`. Both are computed."""
+    return apply("where", condition, a, b)
+
+
+def sqrt(x: Operand) -> Value:
+    return apply("sqrt", x)
+
+
+def exp(x: Operand) -> Value:
+    return apply("exp", x)
+
+
+def log(x: Operand) -> Value:
+    return apply("log", x)
+
+
+def floor(x: Operand) -> Value:
+    return apply("floor", x)
+
+
+def sign(x: Value) -> Value:
+    """-1, 0 or 1; 0 for NaN, as in torch."""
+    return where(x > 0, 1.0, where(x < 0, -1.0, 0.0))
+
+
+def minimum(a: Operand, b: Operand) -> Value:
+    """The smaller of the two; NaN if either is."""
+    return where(apply("lt", a, b) | apply("ne", a, a), a, b)
+
+
+def maximum(a: Operand, b: Operand) -> Value:
+    """The larger of the two; NaN if either is."""
+    return where(apply("lt", b, a) | apply("ne", a, a), a, b)
+
+
+def clamp(x: Operand, low: Operand, high: Operand) -> Value:
+    return minimum(maximum(x, low), high)
+
+
+def lerp(start: Value, end: Operand, weight: Operand) -> Value:
+    """`start + weight * (end - start)`."""
+    return start + weight * (end - start)
+
+
+def _fact(name: str) -> Value:
+    return Value(node("fact", (), torch.float64, Level.TENSOR, name))
+
+
+def numel() -> Value:
+    """How many real numbers the whole parameter holds, all shards together."""
+    return _fact("numel")
+
+
+def rows() -> Value:
+    """The size of the whole parameter's first dimension."""
+    return _fact("rows")
+
+
+def position() -> Value:
+    """The parameter's index in its optimizer."""
+    return _fact("position")
+
+
+def total(x: Value) -> Value:
+    """The sum over the whole parameter, taken in float64."""
+    if x.node.level is not Level.ELEMENT:
+        raise RuleError("total, mean and norm take a value that has one number per element")
+    return Value(node("sum", (cast(x, torch.float64).node,), torch.float64, Level.TENSOR))
+
+
+def mean(x: Value) -> Value:
+    """The mean over the whole parameter."""
+    return total(x) / numel()
+
+
+def _split_factor(x: Value) -> tuple[Value, Value | None]:
+    """`x` up to its sign, as elements times a per-tensor factor.
+
+    Taking the factor out lets norms of a clipped gradient share the sweep that finds the clipping factor.
+    """
+    source: Node = x.node
+    if source.op == "neg":
+        return _split_factor(Value(source.args[0]))
+    if source.op == "mul":
+        for varying, factor in (source.args, source.args[::-1]):
+            if factor.level is Level.TENSOR and varying.level is Level.ELEMENT:
+                inner, more = _split_factor(Value(varying))
+                return inner, Value(factor) if more is None else Value(factor) * more
+    return x, None
+
+
+def square_sum(x: Value) -> Value:
+    wide = cast(x, torch.float64)
+    return total(wide * wide)
+
+
+def norm(x: Value) -> Value:
+    """The 2-norm of the whole parameter's values of `x`."""
+    inner, factor = _split_factor(x)
+    length = sqrt(square_sum(inner))
+    return length if factor is None else abs(factor) * length
+
+
+def mean_square(g: Value, dim: int) -> Value:
+    """The mean of the squared gradient along dimension -1 (one number per row) or -2 (one per column)."""
+    inner, factor = _split_factor(g)
+    stored = inner.node.args[0] if inner.node.op == "cast" else inner.node
+    if stored.attr != GRAD or dim not in (-1, -2):
+        raise RuleError("mean_square takes the gradient, and dimension -1 or -2")
+    result = Value(node("mean_square", (stored,), g.node.dtype, Level.ROW if dim == -1 else Level.COLUMN))
+    return result if factor is None else result * factor**2
+
+
+def row_mean(x: Value) -> Value:
+    """The mean, over the rows of each matrix, of a value that has one number per row."""
+    if x.node.level is not Level.ROW:
+        raise RuleError("row_mean takes a value that has one number per row")
+    return Value(node("row_mean", (x.node,), x.node.dtype, Level.ROW))
+
+
+def whole(function: Callable[..., Tensor], x: Value, *hyperparameters: Value) -> Value:
+    """Apply a torch function to `x` as a whole.
+
+    It gets a stack of same-shaped tensors, which it may overwrite, and the hyperparameters as the group holds
+    them. It returns a stack of that shape.
+    """
+    if x.node.level is not Level.ELEMENT or not all(
+        isinstance(each, Value) and each.node.op == "number" for each in hyperparameters
+    ):
+        raise RuleError("whole takes a function, a value that has one number per element, and hyperparameters")
+    args = (as_float(x).node, *(each.node for each in hyperparameters))
+    return Value(node("whole", args, args[0].dtype, Level.ELEMENT, function))

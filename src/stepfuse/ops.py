@@ -1,0 +1,56 @@
+"""What a rule is written with. `abs`, arithmetic, comparisons and `& | ~` work as operators."""
+
+from stepfuse.graph.rule import Count, NonNegative, PerColumn, PerRow, Scalar, Signed, rule
+from stepfuse.graph.tracing import Weight
+from stepfuse.graph.values import RuleError, Value
+from stepfuse.graph.vocabulary import (
+    clamp,
+    exp,
+    floor,
+    lerp,
+    log,
+    maximum,
+    mean,
+    mean_square,
+    minimum,
+    norm,
+    numel,
+    row_mean,
+    rows,
+    sign,
+    sqrt,
+    total,
+    where,
+    whole,
+)
+
+__all__ = [
+    "Count",
+    "NonNegative",
+    "PerColumn",
+    "PerRow",
+    "RuleError",
+    "Scalar",
+    "Signed",
+    "Value",
+    "Weight",
+    "clamp",
+    "exp",
+    "floor",
+    "lerp",
+    "log",
+    "maximum",
+    "mean",
+    "mean_square",
+    "minimum",
+    "norm",
+    "numel",
+    "row_mean",
+    "rows",
+    "rule",
+    "sign",
+    "sqrt",
+    "total",
+    "where",
+    "whole",
+]
