@@ -1,0 +1,38 @@
+"""Which format a weight or a state entry gets."""
+
+from __future__ import annotations
+
+import torch
+
+from stepfuse.graph.nodes import PARAM
+from stepfuse.storage.formats import Blocks, Master, Plain, Stochastic
+
+STATE_DTYPES = (None, torch.float32, torch.bfloat16, torch.int8)
+MASTER_BITS = (32, 24, 16)
+# Below this row length, the scales would cost more than 8-bit codes save.
+SHORTEST_CODED_ROW = 32
+
+
+def working_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype is torch.float64 else torch.float32
+
+
+def weight_format(dtype: torch.dtype, master_bits: int) -> Plain:
+    if dtype.itemsize >= 4:
+        return Plain(PARAM, dtype)
+    if master_bits == 16:
+        return Stochastic(PARAM, dtype)
+    return Master(PARAM, dtype, remainder=torch.int16 if master_bits == 32 else torch.int8)
+
+
+def state_format(name: str, dtype: torch.dtype, signed: bool) -> Plain:
+    if dtype is torch.int8:
+        return Blocks(name, torch.int8 if signed else torch.uint8)
+    return Plain(name, dtype) if dtype.itemsize >= 4 else Stochastic(name, dtype, signed=signed)
+
+
+def state_dtype(weight: torch.dtype, requested: torch.dtype | None, codable: bool) -> torch.dtype:
+    if requested is None:
+        # float16 lacks the range for a second moment.
+        return torch.float32 if weight is torch.float16 else weight
+    return torch.bfloat16 if requested is torch.int8 and not codable else requested
