@@ -1,0 +1,1 @@
+"""Ways to run a program. A back end holds no optimizer math."""

@@ -1,0 +1,1 @@
+"""Numba kernels on torch's threads."""

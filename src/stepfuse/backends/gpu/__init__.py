@@ -1,0 +1,1 @@
+"""Multi-tensor Triton kernels."""
