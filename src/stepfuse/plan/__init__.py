@@ -1,0 +1,1 @@
+"""From tensors to batches: checks, state, shards and the order of launches."""

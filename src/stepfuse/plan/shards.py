@@ -1,0 +1,140 @@
+"""DTensors: their local parts, and sums over all their parts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+
+def is_dtensor(tensor: object) -> bool:
+    # Importing DTensor is slow, and anyone who has one has done it.
+    return hasattr(tensor, "_local_tensor") and hasattr(tensor, "placements")
+
+
+def local(tensor: Any) -> Any:
+    part = getattr(tensor, "_local_tensor", tensor)
+    return part if type(part) is Tensor or not hasattr(part, "trigger_wait") else part.trigger_wait()
+
+
+def placed_like(tensor: Any, param: Any) -> Any:
+    """A DTensor gradient with its parameter's placements. Tensor parallelism leaves some as partial sums."""
+    if is_dtensor(tensor) and is_dtensor(param) and tensor.placements != param.placements:
+        return tensor.redistribute(placements=param.placements)
+    return tensor
+
+
+class Sharding(NamedTuple):
+    """How a whole tensor of `shape` lies on a mesh."""
+
+    mesh: DeviceMesh
+    placements: tuple[Any, ...]
+    shape: tuple[int, ...]
+
+    @staticmethod
+    def of(tensor: Any) -> Sharding | None:
+        return (
+            Sharding(tensor.device_mesh, tuple(tensor.placements), tuple(tensor.shape)) if is_dtensor(tensor) else None
+        )
+
+    @property
+    def split_dims(self) -> list[int | None]:
+        """For each dimension of the mesh, the tensor dimension that it splits."""
+        return [getattr(placement, "dim", None) for placement in self.placements]
+
+    def reshaped(self, shape: Sequence[int]) -> Sharding:
+        """The same for a tensor of per-row, per-column or per-block values."""
+        whole = self.replicated(tuple(shape))
+        placements = tuple(
+            placement if dim is None or shape[dim] == self.shape[dim] else whole.placements[0]
+            for placement, dim in zip(self.placements, self.split_dims, strict=True)
+        )
+        return whole._replace(placements=placements)
+
+    def replicated(self, shape: tuple[int, ...]) -> Sharding:
+        from torch.distributed.tensor import Replicate
+
+        return Sharding(self.mesh, (Replicate(),) * self.mesh.ndim, shape)
+
+    def wrap(self, part: Tensor) -> Tensor:
+        from torch.distributed.tensor import DTensor
+
+        stride = torch.empty(self.shape, device="meta").stride()
+        whole = DTensor.from_local(part, self.mesh, self.placements, shape=torch.Size(self.shape), stride=stride)
+        whole._local_tensor = part  # from_local moves offloaded parts to the mesh's device
+        return whole
+
+    def part_of(self, whole: Any) -> Tensor:
+        """This rank's part of a DTensor or of a plain tensor that every rank has."""
+        from torch.distributed.tensor import distribute_tensor
+
+        if is_dtensor(whole) and whole.device_mesh == self.mesh:
+            same = tuple(whole.placements) == self.placements
+            return local(whole if same else whole.redistribute(placements=self.placements))
+        plain = whole.full_tensor() if is_dtensor(whole) else whole
+        return local(distribute_tensor(plain.detach(), self.mesh, self.placements, src_data_rank=None))
+
+    def add_along(self, dim: int, sums: Tensor) -> Tensor:
+        """Finish sums that were taken along one dimension of the local part."""
+        total = sums.to(self.mesh.device_type)
+        for axis, split in enumerate(self.split_dims):
+            if split == dim % len(self.shape):
+                dist.all_reduce(total, group=self.mesh.get_group(axis))
+        return total.to(sums.device)
+
+    def map_whole(self, function: Callable[[Tensor], Tensor], stack: Tensor) -> Tensor:
+        """Apply `function` to a stack of whole tensors, given and returned as parts. Each rank does its share."""
+        from torch.distributed.tensor import Shard
+
+        def one_further(placement: Any) -> Any:
+            if hasattr(placement, "split_factor"):
+                return type(placement)(placement.dim + 1, split_factor=placement.split_factor)
+            return Shard(placement.dim + 1) if placement.is_shard() else placement
+
+        shape = (len(stack), *self.shape)
+        parts = Sharding(self.mesh, tuple(map(one_further, self.placements)), shape)
+        shares = Sharding(self.mesh, (Shard(0),) * self.mesh.ndim, shape)
+        mine = shares.part_of(parts.wrap(stack.to(self.mesh.device_type)))
+        return parts.part_of(shares.wrap(function(mine).contiguous())).to(stack.device)
+
+
+class MeshSums:
+    """Adds the per-tensor sums of a stage over one mesh, in one all-reduce for each mesh dimension that splits tensors.
+
+    The buffer has a row for every trainable parameter on the mesh, so ranks agree on it whichever gradients they have.
+    """
+
+    def __init__(self, shardings: dict[int, Sharding], sums_per_stage: list[int]) -> None:
+        self.mesh = next(iter(shardings.values())).mesh
+        self.rows = {index: row for row, index in enumerate(shardings)}
+        self.depth = len(sums_per_stage)
+        self._sums_per_stage = sums_per_stage
+        self._batch_rows: dict[object, Tensor] = {}
+        self._copies: dict[int, Tensor] = {}
+        for axis, coordinate in enumerate(self.mesh.get_coordinate() or ()):
+            replicated = [sharding.split_dims[axis] is None for sharding in shardings.values()]
+            if not all(replicated) and self.mesh.size(axis) > 1:
+                # A replica counts once: on the first rank along this axis.
+                copies = [is_replica and coordinate > 0 for is_replica in replicated]
+                self._copies[axis] = torch.tensor(copies, device=self.mesh.device_type)[:, None]
+
+    def rows_of(self, batch: object, parameters: list[int]) -> Tensor:
+        if batch not in self._batch_rows:
+            self._batch_rows[batch] = torch.tensor(
+                [self.rows[each] for each in parameters], device=self.mesh.device_type
+            )
+        return self._batch_rows[batch]
+
+    def new_buffer(self, stage: int) -> Tensor | None:
+        width = self._sums_per_stage[stage] if stage < self.depth else 0
+        return torch.zeros(len(self.rows), width, dtype=torch.float64, device=self.mesh.device_type) if width else None
+
+    def all_reduce(self, buffer: Tensor) -> None:
+        for axis, copies in self._copies.items():
+            dist.all_reduce(buffer.masked_fill_(copies, 0), group=self.mesh.get_group(axis))
