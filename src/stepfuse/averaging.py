@@ -1,0 +1,50 @@
+"""Using the weight average: swapping it in, and exporting it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stepfuse.plan.shards import local
+from stepfuse.rewrites import EMA, EMA_STEP
+from stepfuse.runtime import params_of
+
+
+def _averages(optimizer: torch.optim.Optimizer) -> dict[Tensor, Tensor]:
+    """A parameter that has not been stepped yet is its own average, and is left out."""
+    states = {param: optimizer.state.get(param, {}) for param in params_of(optimizer.param_groups)}
+    averages = {param: state[EMA] for param, state in states.items() if EMA in state and state.get(EMA_STEP, 1) > 0}
+    if not averages and all(group.get("ema_decay") is None for group in optimizer.param_groups):
+        raise RuntimeError("this optimizer keeps no average; construct it with ema_decay")
+    return averages
+
+
+@contextmanager
+def swapped_in(optimizer: torch.optim.Optimizer) -> Iterator[None]:
+    averages = _averages(optimizer)
+    trained = {param: local(param).detach().clone() for param in averages}
+    try:
+        with torch.no_grad():
+            for param, average in averages.items():
+                local(param).copy_(local(average))
+        yield
+    finally:
+        with torch.no_grad():
+            for param, weights in trained.items():
+                local(param).copy_(weights)
+
+
+def export(optimizer: torch.optim.Optimizer, model: torch.nn.Module) -> dict[str, Any]:
+    averages = _averages(optimizer)
+    exported = model.state_dict(keep_vars=True)
+    tensors = {name: value for name, value in exported.items() if isinstance(value, Tensor)}
+    if averages and not any(tensor in averages for tensor in tensors.values()):
+        raise ValueError("none of this model's parameters is averaged by this optimizer")
+    # One copy of each, so that tied weights stay tied.
+    copies = {tensor: averages.get(tensor, tensor).detach().clone() for tensor in set(tensors.values())}
+    exported.update({name: copies[tensor] for name, tensor in tensors.items()})
+    return exported

@@ -1,0 +1,131 @@
+"""Stepping each parameter during backward(), so that its gradient can be freed at once."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from stepfuse.plan.engine import Operands, engine_for
+from stepfuse.plan.shards import is_dtensor
+from stepfuse.rewrites import EMA
+from stepfuse.runtime import Runtime, operands_of
+
+
+class _Pass:
+    """One backward(). Autograd owns it, so it is gone when that call has ended, even by an exception."""
+
+    def __init__(self, finish: Callable[[set[int]], None]) -> None:
+        self.stepped: set[int] = set()
+        self._finish = finish
+
+    def __call__(self) -> None:
+        self._finish(self.stepped)
+
+
+class BackwardHandle:
+    """Keeps `step_in_backward()` on until `remove()`, or the end of a `with` block."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, runtime: Runtime) -> None:
+        runtime.refuse_in_backward_mode("step_in_backward()")
+        self._optimizer, self._runtime = optimizer, runtime
+        everything = operands_of(optimizer)
+        self._params, self._label = list(everything.params), everything.label
+        self._groups = [number for number, group in enumerate(optimizer.param_groups) for _ in group["params"]]
+        trainable = [index for index, param in enumerate(self._params) if param.requires_grad]
+        for index in trainable:
+            self._check(index)
+            if self._params[index].grad is not None:
+                raise RuntimeError(
+                    f"{self._label(index)} has a gradient, which the first step would add; call zero_grad() first"
+                )
+        self._engines = [
+            engine_for(runtime.rule, optimizer.defaults, first_position=index) for index in range(len(self._params))
+        ]
+        self._lock = threading.Lock()
+        self._pass: Callable[[], _Pass | None] = lambda: None
+        self._hooks = []
+        for index, param in enumerate(self._params):
+            if param.is_floating_point() or param.is_complex():
+                # A hook outlasts a change of requires_grad, so a frozen parameter can be thawed later.
+                was_trainable = param.requires_grad
+                param.requires_grad_(True)
+                self._hooks.append(param.register_post_accumulate_grad_hook(partial(self._on_gradient, index)))
+                param.requires_grad_(was_trainable)
+        runtime.backward_hooks = self._hooks
+
+    def _check(self, index: int) -> None:
+        if self._optimizer.param_groups[self._groups[index]].get("max_grad_norm") is not None:
+            raise RuntimeError(
+                "step_in_backward() cannot honour max_grad_norm: the norm is known only after backward()"
+            )
+        if (
+            dist.is_available()
+            and dist.is_initialized()
+            and dist.get_world_size() > 1
+            and not is_dtensor(self._params[index])
+        ):
+            raise RuntimeError(
+                f"step_in_backward() would update {self._label(index)} before its gradient is averaged over the ranks; "
+                "it works with several ranks only on sharded parameters"
+            )
+
+    def _current_pass(self) -> _Pass:
+        with self._lock:
+            current = self._pass()
+            if current is None:
+                current = _Pass(self._finish)
+                torch.autograd.Variable._execution_engine.queue_callback(current)
+                self._pass = weakref.ref(current)
+            return current
+
+    def _on_gradient(self, index: int, param: Tensor) -> None:
+        self._runtime.refuse_while_swapped("backward() under step_in_backward()")
+        self._check(index)
+        if param.grad is None:
+            return
+        stepped = self._current_pass().stepped
+        if index in stepped:
+            raise RuntimeError(
+                f"{self._label(index)} got two gradients in one backward(), which step_in_backward() cannot add; "
+                "with activation checkpointing, pass use_reentrant=False"
+            )
+        stepped.add(index)
+        self._step(index, param.grad)
+        param.grad = None
+
+    def _step(self, index: int, grad: Tensor | None) -> None:
+        param, state = self._params[index], self._optimizer.state
+        group = {**self._optimizer.param_groups[self._groups[index]], "params": [param]}
+
+        def keep(_: int, new: dict[str, Any]) -> None:
+            state[param] = new
+
+        self._engines[index].step(
+            Operands([group], [param], [grad], [state.get(param)], keep, lambda _: self._label(index)), {}
+        )
+
+    def _finish(self, stepped: set[int]) -> None:
+        self._pass = lambda: None
+        for index, param in enumerate(self._params):
+            if index not in stepped and EMA in self._optimizer.state.get(param, ()):
+                self._step(index, None)
+        self._optimizer._opt_called = True  # type: ignore[attr-defined]  # or schedulers warn of a missing step
+
+    def remove(self) -> None:
+        """Go back to stepping in `step()`."""
+        for hook in self._hooks:
+            hook.remove()
+        self._hooks.clear()
+
+    def __enter__(self) -> BackwardHandle:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.remove()

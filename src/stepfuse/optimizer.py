@@ -1,0 +1,235 @@
+"""torch's optimizer protocol over the engine."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, ClassVar, overload
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT, StateDict, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+from stepfuse import averaging, checkpoint
+from stepfuse.backward import BackwardHandle
+from stepfuse.graph.rule import Rule
+from stepfuse.plan.engine import scaler_numbers
+from stepfuse.plan.explain import explain
+from stepfuse.plan.settings import check_agreement, check_options
+from stepfuse.runtime import Runtime, label_of, operands_of
+from stepfuse.wrappers import zero_redundancy_peers
+
+_profiler_enabled = torch.autograd._profiler_enabled
+_NO_SCALER: dict[str, Any] = {}
+
+
+class Optimizer(torch.optim.Optimizer):
+    """The base of every stepfuse optimizer. A subclass sets `rule` and passes its hyperparameters as `defaults`.
+
+    Args:
+        params: tensors, named tensors or groups, as in torch.
+        defaults: the hyperparameters that the rule reads, as `hp.<name>`.
+        maximize: ascend the gradient.
+        differentiable: let autograd follow the step, on the eager back end.
+        foreach, capturable: accepted as in torch; neither changes anything.
+        fused: take GradScaler's scale and verdict in the step, which saves a pass and a wait for the device.
+        max_grad_norm: clip the gradients of all groups to this 2-norm, and skip a step whose norm is not finite.
+        ema_decay: keep an exponential average of the weights; see `ema_weights`.
+        state_dtype: store state as torch.float32, torch.bfloat16 or torch.int8.
+        master_bits: for 16-bit parameters, how many bits of each weight to keep: 32, 24 or 16.
+    """
+
+    rule: ClassVar[Rule]
+
+    def __init__(
+        self,
+        params: ParamsT,
+        defaults: Mapping[str, Any],
+        *,
+        maximize: bool = False,
+        differentiable: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        fused: bool | None = None,
+        max_grad_norm: float | None = None,
+        ema_decay: float | None = None,
+        state_dtype: torch.dtype | None = None,
+        master_bits: int = 32,
+    ) -> None:
+        if not isinstance(getattr(self, "rule", None), Rule):
+            raise TypeError(f"{type(self).__name__} needs a `rule`, made with @stepfuse.ops.rule(...)")
+        optional = {
+            "maximize": (maximize, False),
+            "differentiable": (differentiable, False),
+            "foreach": (foreach, None),
+            "capturable": (capturable, False),
+            "fused": (fused, None),
+            "max_grad_norm": (max_grad_norm, None),
+            "ema_decay": (ema_decay, None),
+            "state_dtype": (state_dtype, None),
+            "master_bits": (master_bits, 32),
+        }
+        # Keys that torch's groups lack appear only when they say something, or its distributed checkpoints would not load.
+        fallbacks = self.rule.fallbacks
+        settings = {
+            key: value for key, value in defaults.items() if key not in fallbacks or not _same(value, fallbacks[key])
+        }
+        settings |= {key: value for key, (value, default) in optional.items() if not _same(value, default)}
+        check_options(settings)
+        if settings.get("fused"):
+            if settings.get("differentiable"):
+                raise RuntimeError("`fused` does not support `differentiable`")
+            if settings.get("foreach"):
+                raise RuntimeError("`fused` and `foreach` cannot be `True` together.")
+            # Lightning refuses to clip for an optimizer that claims this, so it stays opt-in.
+            self._step_supports_amp_scaling = True
+        self._runtime = Runtime(self.rule, settings, zero_redundancy_peers())
+        super().__init__(params, settings)
+        self._runtime.follow_device(self.param_groups)
+
+    def check_param(self, param: Tensor, group: Mapping[str, Any]) -> str | None:
+        """Why this optimizer cannot take `param`, if it cannot."""
+        return "it is sparse, and only gradients may be" if param.layout is not torch.strided else None
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self._runtime.refuse_in_backward_mode("add_param_group()")
+        super().add_param_group(param_group)
+        try:
+            groups = self.param_groups
+            if "max_grad_norm" in groups[0]:  # it may have come from a checkpoint
+                param_group.setdefault("max_grad_norm", groups[0]["max_grad_norm"])
+            check_options(param_group)
+            check_agreement([groups[0], param_group])
+            self._runtime.check_peers(param_group)
+            seen = set()
+            for index, param in enumerate(param_group["params"]):
+                cause = "it is listed twice" if id(param) in seen else self.check_param(param, param_group)
+                if cause:
+                    raise ValueError(f"{label_of(groups, len(groups) - 1, index)}: {cause}")
+                seen.add(id(param))
+        except BaseException:
+            self.param_groups.pop()
+            raise
+
+    def _step(self, closure: Callable[[], Any] | None = None) -> Any:
+        runtime = self._runtime
+        if runtime.swapped or runtime.backward_hooks:
+            runtime.refuse_while_swapped("step()")
+            runtime.refuse_in_backward_mode("step()")
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        # GradScaler sets these around its call.
+        own = self.__dict__
+        shared = (
+            scaler_numbers(own.get("grad_scale"), own.get("found_inf"))
+            if "found_inf" in own or "grad_scale" in own
+            else _NO_SCALER
+        )
+        squares = runtime.engine.step(operands_of(self), shared, runtime.peers)
+        if shared or squares is not None:
+            runtime.record(squares, shared)
+        return loss
+
+    _observed_step = torch.optim.Optimizer.profile_hook_step(_step)
+
+    @overload
+    def step(self, closure: None = None) -> None: ...
+
+    @overload
+    def step(self, closure: Callable[[], float]) -> float: ...
+
+    @torch.compiler.disable
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:
+        """Update every parameter that has a gradient. `closure` recomputes the loss, which is returned."""
+        # torch's wrapper for hooks and the profiler costs more than a small step, so it runs only when it has work.
+        hooks = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
+        if hooks or _global_optimizer_pre_hooks or _global_optimizer_post_hooks or _profiler_enabled():
+            # torch has wrapped a subclass's own step already.
+            if self._step_is_ours():
+                return self._observed_step() if closure is None else self._observed_step(closure)
+        return self._step(closure)
+
+    step.hooked = True  # type: ignore[attr-defined]
+
+    def _step_is_ours(self) -> bool:
+        return type(self).step is Optimizer.step
+
+    def preinitialize(self) -> None:
+        """Allocate the state of all trainable parameters and compile the kernels now. No result changes."""
+        scaled = getattr(self, "_step_supports_amp_scaling", False)
+        self._runtime.follow_device(self.param_groups)
+        for each in (True, False) if scaled else (False,):
+            self._runtime.engine.allocate(
+                operands_of(self), lambda param: param.requires_grad, scaled=each, compile_kernels=True
+            )
+
+    def explain(self, code: bool = False) -> str:
+        """For each batch: its tensors, back end and state bytes, and with `code` the generated source."""
+        return explain(self._runtime.engine, operands_of(self), code)
+
+    @property
+    def grad_norm(self) -> Tensor:
+        """Under `max_grad_norm`, the norm of the last step's gradients before clipping."""
+        return self._runtime.grad_norm.clone()
+
+    @property
+    def skipped_steps(self) -> int:
+        """How many steps were skipped for gradients that were not finite. Reading it waits for the device."""
+        return int(self._runtime.skipped_steps)
+
+    @contextmanager
+    def ema_weights(self) -> Iterator[None]:
+        """Put the averaged weights into the parameters, and the trained ones back on exit."""
+        self._runtime.refuse_while_swapped("ema_weights()")
+        with averaging.swapped_in(self):
+            self._runtime.swapped = True
+            try:
+                yield
+            finally:
+                self._runtime.swapped = False
+
+    def ema_state_dict(self, model: torch.nn.Module) -> dict[str, Any]:
+        """A copy of `model.state_dict()` with the averaged weights, in at least float32."""
+        return averaging.export(self, model)
+
+    def step_in_backward(self) -> BackwardHandle:
+        """Update each parameter as soon as `backward()` has its gradient, and free that gradient."""
+        return BackwardHandle(self, self._runtime)
+
+    def state_dict(self) -> StateDict:
+        self._runtime.refuse_while_swapped("state_dict()")
+        handle = self.register_state_dict_post_hook(
+            lambda _, saved: checkpoint.portable(saved, self.rule), prepend=True
+        )
+        with handle:
+            return super().state_dict()
+
+    @torch.compiler.disable
+    def load_state_dict(self, state_dict: StateDict) -> None:
+        """Load a copy of a checkpoint of this optimizer or of its torch namesake. A refused one changes nothing."""
+        self._runtime.refuse_while_swapped("load_state_dict()")
+        state_dict = state_dict.copy()
+        for hook in self._optimizer_load_state_dict_pre_hooks.values():
+            replacement = hook(self, state_dict)
+            state_dict = state_dict if replacement is None else replacement
+        checkpoint.load(self, state_dict, self._runtime)
+        for post_hook in self._optimizer_load_state_dict_post_hooks.values():
+            post_hook(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._runtime.refuse_while_swapped("copying the optimizer")
+        own = {key: self.__dict__[key] for key in ("_runtime", "_step_supports_amp_scaling") if key in self.__dict__}
+        return super().__getstate__() | own
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        had_flag = "differentiable" in state["defaults"] if "defaults" in state else True
+        super().__setstate__(state)
+        if not had_flag:
+            del self.defaults["differentiable"]  # torch adds it, and new groups would get a key that the others lack
+        self._runtime.start(self.rule, self.defaults)
+
+
+def _same(value: Any, default: Any) -> bool:
+    return not isinstance(value, Tensor) and bool(value == default)

@@ -1,0 +1,101 @@
+"""Adamax (Kingma and Ba 2014, arXiv 1412.6980, section 7)."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from stepfuse.ops import Count, NonNegative, Signed, Value, maximum, rule
+from stepfuse.optimizer import Optimizer
+from stepfuse.optimizers.checks import check_betas, check_non_negative
+from stepfuse.stateless import step_lists
+
+
+@rule(step=Count(), exp_avg=Signed(), exp_inf=NonNegative())
+def update(p: Value, g: Value, state: Any, hp: Any) -> Value:
+    beta1, beta2 = hp.betas
+    if hp.weight_decay:
+        g = g + hp.weight_decay * p
+    state.exp_avg = beta1 * state.exp_avg + (1 - beta1) * g
+    state.exp_inf = maximum(beta2 * state.exp_inf, abs(g) + hp.eps)
+    return p - hp.lr / (1 - beta1**state.step) * state.exp_avg / state.exp_inf
+
+
+class Adamax(Optimizer):
+    """As `torch.optim.Adamax`: Adam with a decaying maximum in place of the second moment."""
+
+    rule = update
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 2e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        foreach: bool | None = None,
+        *,
+        maximize: bool = False,
+        differentiable: bool = False,
+        capturable: bool = False,
+        fused: bool | None = None,
+        max_grad_norm: float | None = None,
+        ema_decay: float | None = None,
+        state_dtype: torch.dtype | None = None,
+        master_bits: int = 32,
+    ) -> None:
+        check_non_negative(lr=lr, eps=eps, weight_decay=weight_decay)
+        check_betas(betas)
+        defaults = {
+            "lr": lr,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "foreach": foreach,
+            "maximize": maximize,
+            "differentiable": differentiable,
+            "capturable": capturable,
+        }
+        super().__init__(
+            params,
+            defaults,
+            fused=fused,
+            max_grad_norm=max_grad_norm,
+            ema_decay=ema_decay,
+            state_dtype=state_dtype,
+            master_bits=master_bits,
+        )
+
+
+def adamax(
+    params: list[Tensor],
+    grads: list[Tensor],
+    exp_avgs: list[Tensor],
+    exp_infs: list[Tensor],
+    state_steps: list[Tensor],
+    foreach: bool | None = None,
+    maximize: bool = False,
+    differentiable: bool = False,
+    capturable: bool = False,
+    has_complex: bool = False,
+    *,
+    eps: float,
+    beta1: float,
+    beta2: float,
+    lr: float | Tensor,
+    weight_decay: float,
+) -> None:
+    """One step of `Adamax` on lists of tensors, in place."""
+    state = {"step": state_steps, "exp_avg": exp_avgs, "exp_inf": exp_infs}
+    settings = {
+        "lr": lr,
+        "betas": (beta1, beta2),
+        "eps": eps,
+        "weight_decay": weight_decay,
+        "maximize": maximize,
+        "differentiable": differentiable,
+    }
+    step_lists(update, params, grads, state, settings)

@@ -1,0 +1,160 @@
+"""Muon (Jordan and others 2024), with the rate adjustment of Liu and others 2025 (arXiv 2502.16982)."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from stepfuse.ops import Signed, Value, lerp, maximum, numel, rows, rule, sqrt, whole
+from stepfuse.optimizer import Optimizer
+from stepfuse.optimizers import adam
+from stepfuse.optimizers.checks import check, check_betas, check_non_negative
+from stepfuse.optimizers.newton_schulz import orthogonalize
+from stepfuse.stateless import step_lists
+
+# What a group marked `use_muon=False` needs for AdamW's rule.
+_ADAMW = {"betas": (0.9, 0.999), "amsgrad": False, "decoupled_weight_decay": True}
+_ADAMW_EPS = 1e-8
+_MOST_ITERATIONS = 99
+
+
+@rule({"use_muon": True, **_ADAMW}, momentum_buffer=Signed(), **adam.update.state)
+def update(p: Value, g: Value, state: Any, hp: Any) -> Value:
+    if not hp.use_muon:
+        return adam.update.update(p, g, state, hp)
+    state.momentum_buffer = lerp(g, state.momentum_buffer, hp.momentum)
+    d = lerp(g, state.momentum_buffer, hp.momentum) if hp.nesterov else state.momentum_buffer
+    d = whole(orthogonalize, d, *hp.ns_coefficients, hp.ns_steps, hp.eps)
+    columns = numel() / rows()
+    scale = (
+        0.2 * sqrt(maximum(rows(), columns))
+        if hp.adjust_lr_fn == "match_rms_adamw"
+        else sqrt(maximum(rows() / columns, 1.0))
+    )
+    return p * (1 - hp.lr * hp.weight_decay) - hp.lr * scale * d
+
+
+def _check_iteration(ns_coefficients: tuple[float, float, float], ns_steps: int, adjust_lr_fn: str | None) -> None:
+    check("ns_coefficients", ns_coefficients, len(ns_coefficients) == 3, "three numbers")
+    check("ns_steps", ns_steps, ns_steps in range(_MOST_ITERATIONS + 1), f"a whole number up to {_MOST_ITERATIONS}")
+    check(
+        "adjust_lr_fn",
+        adjust_lr_fn,
+        adjust_lr_fn in (None, "original", "match_rms_adamw"),
+        '"original" or "match_rms_adamw"',
+    )
+
+
+class Muon(Optimizer):
+    """As `torch.optim.Muon`: momentum, made orthogonal for each matrix.
+
+    A tensor of more dimensions, such as a convolution's weight, is a matrix of its first dimension by the rest.
+    A group with `use_muon=False` takes AdamW's rule, with its own `betas` and `eps`; see `muon_groups`.
+    """
+
+    rule = update
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        weight_decay: float = 0.1,
+        momentum: float = 0.95,
+        nesterov: bool = True,
+        ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
+        eps: float = 1e-7,
+        ns_steps: int = 5,
+        adjust_lr_fn: str | None = None,
+        *,
+        maximize: bool = False,
+        differentiable: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        fused: bool | None = None,
+        max_grad_norm: float | None = None,
+        ema_decay: float | None = None,
+        state_dtype: torch.dtype | None = None,
+        master_bits: int = 32,
+    ) -> None:
+        check_non_negative(lr=lr, momentum=momentum, weight_decay=weight_decay)
+        _check_iteration(ns_coefficients, ns_steps, adjust_lr_fn)
+        defaults = {
+            "lr": lr,
+            "weight_decay": weight_decay,
+            "momentum": momentum,
+            "nesterov": nesterov,
+            "ns_coefficients": ns_coefficients,
+            "eps": eps,
+            "ns_steps": ns_steps,
+            "adjust_lr_fn": adjust_lr_fn,
+        }
+        super().__init__(
+            params,
+            defaults,
+            maximize=maximize,
+            differentiable=differentiable,
+            foreach=foreach,
+            capturable=capturable,
+            fused=fused,
+            max_grad_norm=max_grad_norm,
+            ema_decay=ema_decay,
+            state_dtype=state_dtype,
+            master_bits=master_bits,
+        )
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if isinstance(param_group, dict) and not param_group.get("use_muon", True):
+            param_group.setdefault("eps", _ADAMW_EPS)
+            check_betas(param_group.get("betas", _ADAMW["betas"]))
+        super().add_param_group(param_group)
+
+    def check_param(self, param: Tensor, group: Mapping[str, Any]) -> str | None:
+        if group.get("use_muon", True) and (param.dim() < 2 or param.is_complex()):
+            return (
+                f"Muon takes real matrices, and this is {param.dtype} of shape {tuple(param.shape)}; "
+                "put it in a group with use_muon=False, as stepfuse.muon_groups(model) does"
+            )
+        return super().check_param(param, group)
+
+
+def muon(
+    params: list[Tensor],
+    grads: list[Tensor],
+    muon_momentum_bufs: list[Tensor],
+    *,
+    foreach: bool | None = None,
+    lr: float | Tensor,
+    weight_decay: float,
+    momentum: float,
+    nesterov: bool,
+    ns_coefficients: tuple[float, float, float],
+    ns_steps: int,
+    eps: float,
+    adjust_lr_fn: str | None,
+    has_complex: bool,
+    maximize: bool = False,
+    differentiable: bool = False,
+) -> None:
+    """One step of `Muon` on lists of tensors, in place."""
+    _check_iteration(ns_coefficients, ns_steps, adjust_lr_fn)
+    for index, param in enumerate(params):
+        if param.dim() < 2:
+            raise ValueError(f"params[{index}]: Muon takes matrices, and its shape is {tuple(param.shape)}")
+    state = {"momentum_buffer": muon_momentum_bufs}
+    settings = {
+        "lr": lr,
+        "weight_decay": weight_decay,
+        "momentum": momentum,
+        "nesterov": nesterov,
+        "ns_coefficients": ns_coefficients,
+        "ns_steps": ns_steps,
+        "eps": eps,
+        "adjust_lr_fn": adjust_lr_fn,
+        "maximize": maximize,
+        "differentiable": differentiable,
+    }
+    step_lists(update, params, grads, state, settings)
