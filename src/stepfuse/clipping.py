@@ -16,7 +16,7 @@ from stepfuse.graph.nodes import GRAD
 from stepfuse.graph.stages import GRAD_SQUARES, program
 from stepfuse.graph.values import cast
 from stepfuse.graph.vocabulary import sqrt, square_sum
-from stepfuse.plan.engine import Engine, Operands
+from stepfuse.plan.engine import Engine, Operands, remembered_engine
 from stepfuse.plan.shards import Sharding, is_dtensor, local, placed_like
 from stepfuse.rewrites import Choices, Form, Update, clip_factor, shared
 from stepfuse.storage.formats import Nearest, Plain
@@ -35,9 +35,7 @@ def _build(choices: Choices, form: Form, sparse: bool) -> Update:
     return Update(program(stores, active.node, square_sum(grad).node), lazy=True)
 
 
-@lru_cache(maxsize=256)
-def _engine(first_param: int, count: int) -> Engine:
-    """The arguments only find a plan that is likely to fit. It holds no tensors."""
+def _new_engine() -> Engine:
     return Engine(_build, {"max_norm": 1.0, "error_if_nonfinite": False})
 
 
@@ -96,7 +94,7 @@ def clip_grad_norm_(
             "error_if_nonfinite": bool(error_if_nonfinite),
         }
         operands = Operands([group], params, grads, [None] * len(params), lambda *_: None, "parameters[{}]".format)
-        squares = _engine(id(params[0]), len(params)).step(operands, {})
+        squares = remembered_engine(_new_engine, (), id(params[0]), len(params)).step(operands, {})
         norm = (
             torch.as_tensor(squares, dtype=torch.float64)
             .sqrt()

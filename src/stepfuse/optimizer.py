@@ -145,16 +145,13 @@ class Optimizer(torch.optim.Optimizer):
         """Update every parameter that has a gradient. `closure` recomputes the loss, which is returned."""
         # torch's wrapper for hooks and the profiler costs more than a small step, so it runs only when it has work.
         hooks = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
-        if hooks or _global_optimizer_pre_hooks or _global_optimizer_post_hooks or _profiler_enabled():
-            # torch has wrapped a subclass's own step already.
-            if self._step_is_ours():
-                return self._observed_step() if closure is None else self._observed_step(closure)
+        observed = hooks or _global_optimizer_pre_hooks or _global_optimizer_post_hooks or _profiler_enabled()
+        # A subclass's own step has been wrapped by torch already.
+        if observed and type(self).step is Optimizer.step:
+            return self._observed_step() if closure is None else self._observed_step(closure)
         return self._step(closure)
 
     step.hooked = True  # type: ignore[attr-defined]
-
-    def _step_is_ours(self) -> bool:
-        return type(self).step is Optimizer.step
 
     def preinitialize(self) -> None:
         """Allocate the state of all trainable parameters and compile the kernels now. No result changes."""

@@ -186,7 +186,7 @@ class _Builder:
         return self.noise.draw()
 
     def noise_count(self) -> Value:
-        if self.count_name and not self.rule.state[self.count_name].optional:
+        if self.count_name and self.count_name in self.entries:
             return self.load(self.count_name)
         if self.given is not None:
             # There is nowhere to keep a count, so the gradient stands in as what changes from step to step.

@@ -10,12 +10,10 @@ import torch
 from torch import Tensor
 
 from stepfuse.graph.rule import Rule
-from stepfuse.plan.engine import Engine, Operands, engine_for, scaler_numbers
+from stepfuse.plan.engine import Engine, Operands, engine_for, remembered_engine, scaler_numbers
 
 
-@lru_cache(maxsize=4096)
-def _engine(rule: Rule, keys: tuple[str, ...], first_param: int, count: int) -> Engine:
-    """The arguments only find a plan that is likely to fit. It holds no tensors, and is checked on every call."""
+def _new_engine(rule: Rule, *keys: str) -> Engine:
     return engine_for(rule, dict.fromkeys(keys), caller_owns_state=True)
 
 
@@ -52,7 +50,7 @@ def step_lists(
             if column[index] is None and not (found_inf is not None and found_inf):
                 column[index] = new[key]
 
-    engine = _engine(rule, tuple(settings), id(params[0]), len(params))
+    engine = remembered_engine(_new_engine, (rule, *settings), id(params[0]), len(params))
     # There is nowhere to keep a remainder, so 16-bit weights round stochastically.
     group = {**settings, "params": params, "master_bits": 16}
     engine.step(

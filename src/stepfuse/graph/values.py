@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from numbers import Real
 from typing import Any, NoReturn, TypeAlias
 
 import torch
@@ -96,7 +97,7 @@ class Value:
 
 
 def constant(number: float, dtype: torch.dtype) -> Node:
-    if not isinstance(number, int | float):
+    if not isinstance(number, Real):
         raise RuleError(f"expected a number, got {number!r}")
     exact = bool(number) if dtype is torch.bool else float(number) if dtype.is_floating_point else int(number)
     return node("const", (), dtype, Level.TENSOR, exact)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from stepfuse.ops import Signed, Value, lerp, maximum, numel, rows, rule, sqrt, whole
+from stepfuse.ops import Count, Signed, Value, lerp, maximum, numel, rows, rule, sqrt, whole
 from stepfuse.optimizer import Optimizer
 from stepfuse.optimizers import adam
 from stepfuse.optimizers.checks import check, check_betas, check_non_negative
@@ -22,7 +22,7 @@ _ADAMW_EPS = 1e-8
 _MOST_ITERATIONS = 99
 
 
-@rule({"use_muon": True, **_ADAMW}, momentum_buffer=Signed(), **adam.update.state)
+@rule({"use_muon": True, **_ADAMW}, momentum_buffer=Signed(), **{**adam.update.state, "step": Count(optional=True)})
 def update(p: Value, g: Value, state: Any, hp: Any) -> Value:
     if not hp.use_muon:
         return adam.update.update(p, g, state, hp)

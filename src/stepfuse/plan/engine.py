@@ -277,6 +277,17 @@ def engine_for(rule: Rule, defaults: Mapping[str, Any], **options: Any) -> Engin
     return Engine(_builder(rule), {**rule.fallbacks, **defaults, **OPTIONS}, [*scalar_keys, ROUNDING_STEP], **options)
 
 
+@lru_cache(maxsize=4096)
+def remembered_engine(make: Callable[..., Engine], arguments: tuple[Any, ...], first_param: int, count: int) -> Engine:
+    """An engine for callers that keep none. The last arguments only find one whose plan is likely to fit."""
+    return make(*arguments)
+
+
+def forget_plans() -> None:
+    _recipe.cache_clear()
+    remembered_engine.cache_clear()
+
+
 def _mesh_sums(recipes: dict[int, Recipe]) -> MeshSums:
     programs = {recipe.update.main for recipe in recipes.values()}
     counts = zip_longest(*([len(stage.sums) for stage in program.stages[:-1]] for program in programs), fillvalue=0)

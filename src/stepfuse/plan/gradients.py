@@ -37,7 +37,8 @@ class Gradients:
         self.indirect: list[tuple[Batch, int]] = []
         self._columns: list[tuple[np.ndarray, np.ndarray | slice, slice]] = []
         for batch in batches:
-            assert batch.grad is not None
+            if batch.grad is None:
+                continue
             members = batch.members
             direct = [at for at in batch.present if members[at].recipe.route is Route.DIRECT] if batch.tables else []
             if len(direct) < len(batch.present):
@@ -69,10 +70,8 @@ class Gradients:
                     check_storage(grad, "its gradient", member.number)
         for column, rows, part in self._columns:
             column[rows] = addresses[part]
-        for batch, at in self.indirect:
-            if not _looks_right(grads[batch.members[at].number], batch.members[at]):
-                return False
-        return True
+        members = (batch.members[at] for batch, at in self.indirect)
+        return not self.indirect or all(_looks_right(grads[member.number], member) for member in members)
 
     def convert(self, grads: list[Any]) -> list[tuple[Tensor, Tensor]]:
         """Put each indirect gradient into its kernel's form, in `grads` too.

@@ -61,7 +61,7 @@ def binade(x: Value, dtype: torch.dtype) -> Value:
 
 def spacing(power: Value, bits: int) -> tuple[Value, Value]:
     """A binade's power of two over 2**bits, and the reciprocal of that. Both are exact."""
-    return bitcast(power - (bits << 23), float32), bitcast(((254 + bits) << 23) - power, float32)
+    return bitcast(power - (bits << 23), float32), bitcast(_signed((254 + bits) << 23) - power, float32)
 
 
 def _truncated(x: Value, increment: Value) -> Value:

@@ -53,7 +53,7 @@ _POWER = """
 def power(base, exponent):
     size = tl.where(exponent == 0, 1.0, tl.exp(exponent * tl.log(tl.abs(base))))
     parity = exponent - 2 * tl.floor(exponent * 0.5)
-    return tl.where((base >= 0) | (parity == 0), size, tl.where(parity == 1, -size, float("nan")))
+    return tl.where(base >= 0, size, tl.where(parity == 0, size, tl.where(parity == 1, -size, float("nan"))))
 """
 
 
@@ -137,9 +137,10 @@ class _GpuPrinter(Printer):
                 self.emit("tensor = tl.load(owners + chunk).to(tl.int64)")
             self.locate()
             self.emit(*(f"{self.name(each)} = tl.full((), 0.0, tl.float64)" for each in stage.sums))
-            with self.block(f"if {condition}:"):
-                self.sweep_inputs(stage)
-                (self.sparse_walk if self.sparse else self.dense_walk)(stage)
+            if self.sweep_roots(stage):
+                with self.block(f"if {condition}:"):
+                    self.sweep_inputs(stage)
+                    (self.sparse_walk if self.sparse else self.dense_walk)(stage)
             for at, each in enumerate(stage.sums):
                 self.emit(self.write("partials", f"chunk * {len(stage.sums)} + {at}", self.name(each)))
 

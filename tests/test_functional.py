@@ -1,0 +1,147 @@
+"""The functional forms against the classes, which the oracles vouch for."""
+
+import copy
+import gc
+import importlib
+import inspect
+import weakref
+
+import pytest
+import torch
+
+from catalogue import every_case, torch_cases
+from harness import SHAPES, assert_identical, clones, make_params, random_grads, step
+from stepfuse import functional
+
+LISTS = {
+    "square_avgs": "square_avg",
+    "acc_deltas": "acc_delta",
+    "state_steps": "step",
+    "exp_avgs": "exp_avg",
+    "exp_avg_sqs": "exp_avg_sq",
+    "max_exp_avg_sqs": "max_exp_avg_sq",
+    "mu_products": "mu_product",
+    "momentum_buffer_list": "momentum_buffer",
+    "state_sums": "sum",
+    "exp_infs": "exp_inf",
+    "axs": "ax",
+    "mus": "mu",
+    "etas": "eta",
+    "grad_avgs": "grad_avg",
+    "prevs": "prev",
+    "step_sizes": "step_size",
+    "row_vars": "row_var",
+    "col_vars": "col_var",
+    "variances": "variance",
+    "muon_momentum_bufs": "momentum_buffer",
+}
+PAIRS = {
+    "betas": ("beta1", "beta2"),
+    "etas": ("etaminus", "etaplus"),
+    "step_sizes": ("step_size_min", "step_size_max"),
+    "eps": ("eps1", "eps2"),
+}
+ADAM = dict(amsgrad=False, beta1=0.9, beta2=0.999, lr=1e-3, weight_decay=0.0, eps=1e-8, maximize=False)
+
+
+def function_name(case):
+    return "sparse_adam" if case.name == "SparseAdam" else case.name.lower()
+
+
+@every_case
+def test_a_function_does_what_its_class_does(case, device):
+    params = make_params(case.shapes(SHAPES[:2]), device=device)
+    optimizer = case.make(params)
+    optimizer.preinitialize()
+    function = getattr(functional, function_name(case))
+    names = inspect.signature(function).parameters
+    settings = {"has_complex": False, "maximize": False, **optimizer.defaults}
+    for key, parts in PAIRS.items():
+        if isinstance(settings.get(key), tuple):
+            settings.update(zip(parts, settings.pop(key), strict=True))
+    lists = {
+        name: [copy.deepcopy(optimizer.state[p].get(key)) for p in params]
+        for name, key in LISTS.items()
+        if name in names
+    }
+    lists = {name: each if any(t is not None for t in each) else [] for name, each in lists.items()}
+    if case.name in ("SGD", "LARS"):
+        lists["momentum_buffer_list"] = [None] * len(params)
+    weights = clones(params)
+    for number in (1, 2, 3):
+        if case.name == "SparseAdam":
+            lists["state_steps"] = [number] * len(params)
+        function(weights, step(optimizer), **lists, **{key: value for key, value in settings.items() if key in names})
+    assert_identical(weights, params)
+    for name, tensors in lists.items():
+        for param, tensor in zip(params, tensors, strict=False):
+            assert tensor is None or (optimizer.state[param][LISTS[name]] == tensor).all()
+
+
+@torch_cases
+def test_signatures_are_torchs(case):
+    name = function_name(case)
+    module = {"sparse_adam": "_functional", "muon": "_muon", "adafactor": "_adafactor"}.get(name, name)
+    theirs = inspect.signature(getattr(importlib.import_module(f"torch.optim.{module}"), name)).parameters.values()
+    ours = list(inspect.signature(getattr(functional, name)).parameters.values())
+    assert [(p.name, p.kind, p.default) for p in ours[: len(theirs)]] == [(p.name, p.kind, p.default) for p in theirs]
+
+
+def adam_state(params):
+    return [
+        [torch.zeros_like(p) for p in params],
+        [torch.zeros_like(p) for p in params],
+        [],
+        [torch.tensor(0.0) for _ in params],
+    ]
+
+
+def test_state_in_another_layout_is_updated_in_place(device):
+    params = make_params([(4, 6)], device=device)
+    others, plain, odd = clones(params), adam_state(params), adam_state(params)
+    odd[0], odd[3] = [torch.zeros(6, 4, device=device).t()], [torch.tensor([0])]
+    for _ in range(2):
+        grads = random_grads(params)
+        functional.adam(params, grads, *plain, **ADAM)
+        functional.adam(others, grads, *odd, **ADAM)
+    assert_identical([others, odd[:2]], [params, plain[:2]])
+    assert odd[3][0].item() == 2
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda state: state[0].pop(), "3 parameters, but 2 entries for exp_avg"),
+        (lambda state: state[1].__setitem__(1, torch.zeros(3)), r"params\[1\]: state 'exp_avg_sq' has shape \(3,\)"),
+        (lambda state: state[1].__setitem__(1, torch.zeros(7, dtype=torch.int32)), r"params\[1\].*dtype torch.int32"),
+        (lambda state: state[3].__setitem__(2, 0), r"params\[2\]: state 'step' must be a dense tensor"),
+        (lambda state: state[3].__setitem__(2, state[3][0]), "shares memory"),
+        (lambda state: state[1].clear(), "'exp_avg_sq' must be a dense tensor"),
+    ],
+)
+def test_bad_lists_are_refused(spoil, message):
+    params = make_params()
+    before, state = clones(params), adam_state(params)
+    spoil(state)
+    with pytest.raises(ValueError, match=message):
+        functional.adam(params, random_grads(params), *state, **ADAM)
+    assert_identical(params, before)
+
+
+def test_no_tensor_is_kept_alive():
+    params = make_params()
+    grads, state = random_grads(params), adam_state(params)
+    functional.adam(params, grads, *state, **ADAM)
+    references = [weakref.ref(each[0]) for each in (params, grads, state[0])]
+    del params, grads, state
+    gc.collect()
+    assert [each() for each in references] == [None] * 3
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_16_bit_weights_keep_small_updates_on_average(dtype, device):
+    params = [torch.ones(4000, dtype=dtype, device=device)]
+    state = adam_state(params)
+    for _ in range(20):
+        functional.adam(params, [torch.full_like(params[0], 1e-2)], *state, **ADAM | {"lr": 1e-4})
+    assert params[0].float().mean().item() == pytest.approx(1 - 20e-4, abs=2e-4)
