@@ -1,0 +1,1 @@
+"""The benchmark harness, shared by `python -m stepfuse bench` and the project's own measurements."""
