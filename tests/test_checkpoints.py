@@ -50,7 +50,8 @@ def test_checkpoints_travel_to_and_from_torch(case, to_torch, native_products):
         step(second, step(first, grads()))
     assert_near(params_of(second)[0], params[0], 1e-3 if case.name == "Muon" else 5e-6)  # torch's Muon is bfloat16
     ours, theirs = (each.state_dict()["state"][0] for each in ((first, second) if to_torch else (second, first)))
-    torch.testing.assert_close({key: ours[key] for key in theirs}, theirs)
+    keys = theirs.keys() - {"step"} if case.name == "SGD" else theirs  # torch's SGD has no count to advance
+    torch.testing.assert_close(*({key: each[key] for key in keys} for each in (ours, theirs)))
 
 
 @every_case

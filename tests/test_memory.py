@@ -19,7 +19,7 @@ from harness import (
     step,
     step_all,
 )
-from stepfuse.backends.cpu.source import CHUNK_SIZE
+from stepfuse.backends.cpu.runner import SMALLEST_CHUNK
 
 
 @every_case
@@ -79,7 +79,7 @@ def test_every_element_is_updated_once(case, device):
 
 @every_case
 def test_chunk_borders_and_threads_change_nothing(case):
-    params = make_params([(1, CHUNK_SIZE - 1), (1, CHUNK_SIZE + 1), (301, 700)])
+    params = make_params([(1, SMALLEST_CHUNK - 1), (1, SMALLEST_CHUNK + 1), (301, 700)])
     twins, serial = Twins(case, params), case.make(clones(params))
     threads = torch.get_num_threads()
     try:

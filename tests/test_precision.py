@@ -63,9 +63,10 @@ def decoded(state, key):
     if key in state and torch.is_tensor(state[key]):
         return wide(state[key])
     codes = state[key + "_codes"]
-    fraction = wide(codes).flatten(1) / torch.iinfo(codes.dtype).max
-    scales = wide(state[key + "_scales"]).repeat_interleave(256, 1)[:, : fraction.shape[1]]
-    return (scales * (fraction * fraction.abs() if codes.dtype is torch.int8 else fraction**4)).view(codes.shape)
+    exponent, mantissa = wide(codes).abs() // 16, wide(codes).abs() % 16
+    units = (wide(codes).sign() * (2**exponent * (1 + mantissa / 16) - 1)).flatten(1)
+    scales = wide(state[key + "_scales"]).repeat_interleave(256, 1)[:, : units.shape[1]]
+    return (scales * units / (247 if codes.dtype is torch.int8 else 63487)).view(codes.shape)
 
 
 @every_format
@@ -111,7 +112,7 @@ def test_with_float32_state_the_master_weights_are_float32s(case, dtype, device)
 
 
 @elementwise_cases
-@pytest.mark.parametrize(("state_dtype", "unit"), [(BF16, 2**-8), (torch.int8, 2**-6)])
+@pytest.mark.parametrize(("state_dtype", "unit"), [(BF16, 2**-8), (torch.int8, 2**-5)])
 def test_narrow_state_tracks_the_oracle(case, state_dtype, unit, device):
     """`unit` is the format's relative spacing at a typical value. The error stays within a few of them."""
     twins = Twins(case, make_params([(6, 300)], BF16, device), state_dtype=state_dtype, master_bits=32)
@@ -178,7 +179,7 @@ def test_any_checkpoint_loads_into_any_format():
         assert options.items() <= target.param_groups[0].items()
         for old, new in zip(params_of(source), params_of(target), strict=True):
             for key in ("exp_avg", "exp_avg_sq"):
-                assert_near(decoded(target.state[new], key), decoded(source.state[old], key), 1 / 120)
+                assert_near(decoded(target.state[new], key), decoded(source.state[old], key), 1 / 60)
             if old.dtype is dtype and all(
                 "master_remainder" in each for each in (source.state[old], target.state[new])
             ):

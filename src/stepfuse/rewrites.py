@@ -18,7 +18,7 @@ from stepfuse.graph.tracing import Weight, level_of, trace
 from stepfuse.graph.values import Value, bitcast, cast
 from stepfuse.graph.vocabulary import floor, lerp, minimum, sqrt, square_sum, where
 from stepfuse.storage.choice import state_dtype, state_format, weight_format, working_dtype
-from stepfuse.storage.formats import Master, Plain
+from stepfuse.storage.formats import Blocks, Master, Plain
 from stepfuse.storage.rounding import Noise, flush_subnormal
 
 EMA, EMA_STEP, ROUNDING_STEP = "ema", "ema_step", "rounding_step"
@@ -104,8 +104,9 @@ class _Builder:
             if isinstance(kind, Count) and (name in counts_read or not kind.optional):
                 assigned[name] = self.load(name)
         for name, value in assigned.items():
-            decays = isinstance(self.rule.state[name], Signed) and not hp.differentiable
-            self.store(self.entries[name].format, flush_subnormal(value) if decays else value)
+            stored = self.entries[name].format
+            flushes = stored.level is Level.ELEMENT and not (hp.differentiable or isinstance(stored, Blocks))
+            self.store(stored, flush_subnormal(value) if flushes else value)
         self.store(weight, new)
 
         bare = program(self.stores, active.node, grad_squares)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -13,7 +14,7 @@ from stepfuse.graph.nodes import BLOCK_SIZE, Node
 from stepfuse.graph.stages import Program
 
 # A tensor's row in the table: these, then an address for each operand.
-FIELDS = {name: at for at, name in enumerate((*Extent._fields, "present", "first_chunk", "chunks", "ids"))}
+FIELDS = {name: at for at, name in enumerate((*Extent._fields, "present", "first_chunk", "chunks", "chunk_size", "ids"))}
 
 
 class Layout:
@@ -35,8 +36,6 @@ class TableRunner(Runner):
     Its tables are `table` (int64, a row per tensor) and `numbers` (float64, a row per group).
     """
 
-    chunk_size: int
-
     def __init__(self, program: Program, extents: Sequence[Extent], device: torch.device, sparse: bool) -> None:
         super().__init__(program, extents, device, sparse)
         self.layout = layout = Layout(program)
@@ -49,7 +48,12 @@ class TableRunner(Runner):
         size, width = self.field("size"), self.field("width")
         covered = size // width * -(-width // BLOCK_SIZE) * BLOCK_SIZE if layout.by_segment else size
         # Even an empty tensor gets a chunk, so that its sums have a place.
-        self.set_chunks(np.maximum(-(-covered // self.chunk_size), 1) if not sparse else np.ones_like(size))
+        self.field("chunk_size")[:] = self.chunk_sizes(covered)
+        self.set_chunks(np.maximum(-(-covered // self.field("chunk_size")), 1) if not sparse else np.ones_like(size))
+
+    @abstractmethod
+    def chunk_sizes(self, sizes: np.ndarray) -> np.ndarray | int:
+        """How many elements of each tensor one task takes: a multiple of BLOCK_SIZE."""
 
     def set_chunks(self, counts: np.ndarray) -> None:
         self.field("chunks")[:] = counts

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
+import mmap
+import sys
 from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
@@ -12,6 +15,8 @@ from torch import Tensor
 
 # Checks type, dtype, device, shape, strides and flags of many tensors in one call, and keeps none of them alive.
 from torch._C._dynamo.guards import TensorGuards
+
+_HUGE_PAGE = 2 << 20
 
 
 class Refusal(Exception):
@@ -94,6 +99,14 @@ def check_storage(tensor: Tensor, what: str, index: int | None = None) -> None:
     end = int(tensor.storage_offset()) * tensor.itemsize + _span(tensor)
     if tensor.untyped_storage().nbytes() < end or not tensor.data_ptr():
         raise Refusal(f"the storage of {what} has been freed or shrunk", index)
+
+
+def prefer_huge_pages(fresh: Tensor) -> None:
+    """Large state is then faster to fill, and a sparse walk misses the TLB less."""
+    if sys.platform == "linux" and fresh.nbytes >= 2 * _HUGE_PAGE and fresh.is_cpu:
+        start = -(-fresh.data_ptr() // _HUGE_PAGE) * _HUGE_PAGE
+        length = (fresh.data_ptr() + fresh.nbytes - start) // _HUGE_PAGE * _HUGE_PAGE
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
 
 
 def find_overlap(tensors: Sequence[Tensor]) -> tuple[int, int] | None:

@@ -13,7 +13,7 @@ from stepfuse.backends.interpreter import evaluate, from_blocks, to_blocks
 from stepfuse.graph.nodes import Level, slot
 from stepfuse.graph.rule import Count, Signed
 from stepfuse.graph.values import Value, cast
-from stepfuse.plan.memory import Refusal, check_storage, is_plain, same_order
+from stepfuse.plan.memory import Refusal, check_storage, is_plain, prefer_huge_pages, same_order
 from stepfuse.plan.recipe import Recipe, Spec
 from stepfuse.plan.shards import Sharding, is_dtensor, local
 from stepfuse.rewrites import EMA, EMA_STEP, ROUNDING_STEP
@@ -77,7 +77,9 @@ def conform(
 
 
 def _empty(spec: Spec, recipe: Recipe) -> Tensor:
-    return torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device=recipe.situation.param.device)
+    tensor = torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device=recipe.situation.param.device)
+    prefer_huge_pages(tensor)
+    return tensor
 
 
 def _initial(state: Mapping[str, Any], name: str, recipe: Recipe, initials: Mapping[str, Any]) -> list[Tensor]:

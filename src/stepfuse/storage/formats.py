@@ -10,7 +10,7 @@ from torch import float32, int32
 
 from stepfuse.graph.nodes import PARAM, Level, Node, node, slot
 from stepfuse.graph.values import Value, bitcast, cast
-from stepfuse.graph.vocabulary import floor, sqrt, where
+from stepfuse.graph.vocabulary import floor, where
 from stepfuse.storage.rounding import MANTISSA_BITS, binade, round_nearest, round_stochastic, spacing
 
 Draw = Callable[[], Value]
@@ -20,6 +20,9 @@ CODES, SCALES = "_codes", "_scales"
 _SMALLEST_FLOAT16 = 2.0**-24
 # Adding this leaves a small number's nearest integer in the low bits, with no undefined case for NaN.
 _ROUNDER = 1.5 * 2**23
+_ONE, _SIGN, _DROPPED_BITS = 0x3F800000, -(2**31), 19
+# A smaller scale's reciprocal could overflow. Such a block goes to zero within a few steps.
+_SMALLEST_SCALE = 2.0**-100
 
 
 @dataclass(frozen=True)
@@ -93,7 +96,6 @@ class Master(Plain):
             units = floor(units + cast(draw(), float32) * 2.0**-16)
         limit = torch.iinfo(self.remainder).max
         units = where(units < limit, units, limit)
-        units = where(units > -limit - 1, units, -limit - 1)
         return [cast(weight, self.dtype), cast(bitcast(units + _ROUNDER, int32), self.remainder)]
 
 
@@ -101,35 +103,36 @@ class Master(Plain):
 class Blocks(Plain):
     """8-bit codes, with a float32 scale for each block: its largest magnitude.
 
-    int8 codes stand for scale * (code / 127)**2, with the code's sign, and uint8 codes for
-    scale * (code / 255)**4. So a first moment and the root of a second one share a grid that is finest near zero.
+    A code's magnitude 16e + f stands for 2**e * (1 + f/16) - 1, in units that put the largest code at the scale.
+    That is a float with a 4-bit mantissa, so coding takes a shift, and adding random bits rounds without bias.
+    int8 codes carry a sign, and uint8 codes spend that bit on the wider range of a second moment.
     """
 
     @property
     def slots(self) -> tuple[Node, ...]:
         return slot(self.key + CODES, self.dtype), slot(self.key + SCALES, float32, Level.BLOCK)
 
-    def _expand(self, code: Value) -> Value:
-        return code * abs(code) if self.dtype is torch.int8 else code**4
-
     @property
     def _top(self) -> float:
-        return 127.0**2 if self.dtype is torch.int8 else 255.0**4
+        return 2 ** (torch.iinfo(self.dtype).max // 16) * (1 + 15 / 16) - 1
 
     def decode(self) -> Value:
-        codes, scales = map(Value, self.slots)
-        return self._expand(cast(codes, float32)) * (1 / self._top) * scales
+        code, scale = cast(Value(self.slots[0]), int32), Value(self.slots[1])
+        size = where(code < 0, 0 - code, code) if self.dtype is torch.int8 else code
+        units = bitcast((size << _DROPPED_BITS) + _ONE, float32) - 1
+        if self.dtype is torch.int8:
+            units = bitcast(bitcast(units, int32) | (code & _SIGN), float32)
+        return units * (scale * (1 / self._top))
 
     def encode(self, value: Value, draw: Draw) -> list[Value]:
         value = cast(value, float32)
         size = abs(value)
         # Non-negative floats order as their bits do, and that way a NaN reaches the scale.
         scale = bitcast(Value(node("block_max", (bitcast(size, int32).node,), int32, Level.BLOCK)), float32)
-        target = size * where(scale >= torch.finfo(float32).tiny, 1 / scale, 0.0) * self._top
-        low = floor(sqrt(target) if self.dtype is torch.int8 else sqrt(sqrt(target)))
-        below, above = self._expand(low), self._expand(low + 1)
-        code = where(cast(draw(), float32) * 2.0**-16 * (above - below) < target - below, low + 1, low)
+        units = size * where(scale >= _SMALLEST_SCALE, self._top / scale, 0.0)
+        code = (bitcast(units + 1, int32) + ((draw() << (_DROPPED_BITS - 16)) - _ONE)) >> _DROPPED_BITS
         limit = torch.iinfo(self.dtype).max
         code = where(code < limit, code, limit)
-        code = where(value < 0, -code, code) if self.dtype is torch.int8 else where((size > 0) & (code < 1), 1.0, code)
-        return [cast(bitcast(code + _ROUNDER, int32), self.dtype), scale]
+        if self.dtype is torch.int8:
+            return [cast(where(value < 0, 0 - code, code), self.dtype), scale]
+        return [cast(where((size > 0) & (code < 1), 1, code), self.dtype), scale]

@@ -164,6 +164,8 @@ def convert(_: Any, value: Any, to: Any) -> Any:
             if not _is_float(x):
                 return (builder.sitofp if signed else builder.uitofp)(x, result)
             return (builder.fpext if target == types.float64 else builder.fptrunc)(x, result)
+        if not _is_float(x) and source.bitwidth < target.bitwidth:
+            return (builder.sext if signed else builder.zext)(x, result)
         return builder.trunc(builder.fptosi(x, _shaped(_I64, x)) if _is_float(x) else x, result)
 
     return _like(target, value)(value, to), generate

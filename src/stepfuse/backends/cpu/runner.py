@@ -13,13 +13,16 @@ from torch import Tensor
 from stepfuse.backends.cpu.grouping import Grouping
 from stepfuse.backends.cpu.job import JOB
 from stepfuse.backends.cpu.native import compile_kernel
-from stepfuse.backends.cpu.source import CHUNK_SIZE, cpu_source
+from stepfuse.backends.cpu.source import cpu_source
 from stepfuse.backends.cpu.threads import run_on_team
 from stepfuse.backends.runner import Extent
 from stepfuse.backends.tables import TableRunner
-from stepfuse.graph.nodes import Node
+from stepfuse.graph.nodes import BLOCK_SIZE, Node
 from stepfuse.graph.stages import Program
 
+# Long runs suit the hardware's prefetcher, and short ones spread a lone tensor over the threads. Chunks depend on
+# a tensor's size alone, so that sums do not depend on the number of threads.
+SMALLEST_CHUNK, _LARGEST_CHUNK, _CHUNKS_PER_TENSOR = 32768, 524288, 8
 # Below this many elements, waking the threads costs more than they save.
 _SMALLEST_SHARED_SWEEP = 49152
 # A sparse row costs at least a cache miss, which is worth about this many elements.
@@ -31,7 +34,6 @@ _source = cache(cpu_source)
 
 class CpuRunner(TableRunner):
     name = "cpu"
-    chunk_size = CHUNK_SIZE
 
     def __init__(self, program: Program, extents: Sequence[Extent], device: torch.device, sparse: bool) -> None:
         self._job = np.zeros(len(JOB), np.int64)
@@ -47,6 +49,9 @@ class CpuRunner(TableRunner):
     def _point(self, **arrays: np.ndarray) -> None:
         for name, array in arrays.items():
             self._job[JOB[name]] = array.ctypes.data
+
+    def chunk_sizes(self, sizes: np.ndarray) -> np.ndarray:
+        return np.clip(-(-sizes // (_CHUNKS_PER_TENSOR * BLOCK_SIZE)) * BLOCK_SIZE, SMALLEST_CHUNK, _LARGEST_CHUNK)
 
     def source(self) -> str:
         return _source(self.program, self.sparse)

@@ -10,9 +10,9 @@ from stepfuse.backends.printer import Printer, literal, type_name
 from stepfuse.graph.nodes import BLOCK_SIZE, Level, Node, walk
 from stepfuse.graph.stages import Program, Stage, is_sweep_input
 
-CHUNK_SIZE = 32768
 # How many distinct rows ahead a sparse walk prefetches, and how much of each.
 _ROWS_AHEAD, _PREFETCHED_ELEMENTS = 6, 512
+_SPARSE_SEGMENT = 1024
 _HALVES = (torch.bfloat16, torch.float16)
 
 _HEADER = """\
@@ -40,6 +40,7 @@ class _CpuPrinter(Printer):
     def __init__(self, program: Program, sparse: bool) -> None:
         super().__init__(program, sparse)
         self.constants: dict[str, str] = {}
+        self.segment_size = BLOCK_SIZE if self.layout.by_segment else _SPARSE_SEGMENT
 
     def read(self, base: str, index: str | int, dtype: torch.dtype) -> str:
         return f"read({base}, {index}, {_carrier(dtype)})"
@@ -117,8 +118,8 @@ class _CpuPrinter(Printer):
                 elif self.layout.by_segment:
                     self.segment_walk(stage)
                 else:
-                    self.emit(f"start = (chunk - {self.field('first_chunk')}) * {CHUNK_SIZE}")
-                    self.emit(f"stop = min(start + {CHUNK_SIZE}, {self.field('size')})")
+                    self.emit(f"start = (chunk - {self.field('first_chunk')}) * {self.field('chunk_size')}")
+                    self.emit(f"stop = min(start + {self.field('chunk_size')}, {self.field('size')})")
                     self.span(stage)
             for at, each in enumerate(stage.sums):
                 self.emit(
@@ -126,23 +127,25 @@ class _CpuPrinter(Printer):
                 )
 
     def row_shape(self) -> None:
-        self.emit(f"width = {self.field('width')}", f"blocks = (width + {BLOCK_SIZE - 1}) // {BLOCK_SIZE}")
+        self.emit(f"width = {self.field('width')}", f"blocks = (width + {self.segment_size - 1}) // {self.segment_size}")
 
     def segment(self, stage: Stage) -> None:
         """Block number `block` of row number `line`."""
         self.emit(
             "base = line * width",
-            f"start = base + block * {BLOCK_SIZE}",
-            f"stop = min(start + {BLOCK_SIZE}, base + width)",
+            f"start = base + block * {self.segment_size}",
+            f"stop = min(start + {self.segment_size}, base + width)",
         )
         if self.program.has_factors:
             self.emit(f"columns = line // {self.field('height')} * width - base")
+        if self.sparse and self.grad in self.sweep_operands(stage):
+            self.sum_duplicates()
         self.span(stage)
 
     def segment_walk(self, stage: Stage) -> None:
-        per_chunk = CHUNK_SIZE // BLOCK_SIZE
+        per_chunk = f"{self.field('chunk_size')} // {BLOCK_SIZE}"
         self.row_shape()
-        self.emit(f"segment = (chunk - {self.field('first_chunk')}) * {per_chunk}")
+        self.emit(f"segment = (chunk - {self.field('first_chunk')}) * ({per_chunk})")
         self.emit(f"last = min(segment + {per_chunk}, {self.field('size')} // width * blocks)")
         self.emit("line = segment // blocks", "block = segment - line * blocks")
         with self.block("while segment < last:"):
@@ -172,7 +175,7 @@ class _CpuPrinter(Printer):
         if value.op == "offset":
             return "offsets(i)"
         if self.sparse and self.is_gradient(value):
-            return "gradient"
+            return f"load(summed, i, n, {_carrier(value.dtype)})"
         if value not in self.layout.operands:
             return None
         base = self.pointer_name(value)
@@ -181,15 +184,27 @@ class _CpuPrinter(Printer):
         return f"load({base}, {'columns + i' if value.level is Level.COLUMN else 'i'}, n, {_carrier(value.dtype)})"
 
     def sum_duplicates(self) -> None:
+        """Point `summed` at this segment's gradient, such that `i` indexes it."""
         assert self.grad is not None
-        dtype = self.summed_dtype()
-        entry = f"load({self.pointer_name(self.grad)}, read(positions, link, int32) * width + i - base, n, {_carrier(self.grad.dtype)})"
-        self.emit(f"gradient = spread({_carrier(dtype)}(0))", "link = head")
-        with self.block("while link >= 0:"):
-            self.emit(
-                f"gradient = add(gradient, {self.convert(entry, self.grad.dtype, dtype)})",
-                "link = read(links, link, int32)",
-            )
+        values, stored, dtype = self.pointer_name(self.grad), self.grad.dtype, self.summed_dtype()
+        entry = f"{values} + (read(positions, {{}}, int32) * width - base) * {stored.itemsize}"
+        self.emit(f"summed = {entry.format('head')}", "link = read(links, head, int32)")
+        with self.block("if link >= 0:" if stored is dtype else "if True:"):
+            self.emit(f"summed = stack_bytes({8 * self.segment_size}) - start * {dtype.itemsize}", "i = start")
+            with self.block("while i < stop:"):
+                self.emit(f"store(summed, i, {LANES}, {_carrier(dtype)}(0))", f"i += {LANES}")
+            self.emit("link = head", "scout = read(links, head, int32)", "lead = 0")
+            with self.block("while link >= 0:"):
+                with self.block(f"while scout >= 0 and lead < {_ROWS_AHEAD}:"):
+                    size = stored.itemsize
+                    self.emit(f"prefetch({entry.format('scout')} + start * {size}, (stop - start) * {size})")
+                    self.emit("scout = read(links, scout, int32)", "lead += 1")
+                self.emit(f"entry = {entry.format('link')}", "i = start")
+                with self.block("while i < stop:"):
+                    new = self.convert(f"load(entry, i, min(stop - i, {LANES}), {_carrier(stored)})", stored, dtype)
+                    self.emit(f"store(summed, i, {LANES}, add(load(summed, i, {LANES}, {_carrier(dtype)}), {new}))")
+                    self.emit(f"i += {LANES}")
+                self.emit("link = read(links, link, int32)", "lead -= 1")
 
     def elements(self, roots: list[Node], stores: dict[Node, Node], known: set[Node]) -> list[Node]:
         """The start of a loop body over `start` to `stop`: compute `roots`, and store the element-wise `stores`."""
@@ -199,8 +214,6 @@ class _CpuPrinter(Printer):
             return value.level is Level.TENSOR or value in known
 
         roots = [*roots, *stores.values()]
-        if self.sparse and any(each is self.grad for each in walk(roots, is_known)):
-            self.sum_duplicates()
         computed = self.compute(roots, is_known, self.leaf)
         self.emit(*(f"store({self.pointer_name(to)}, i, n, {self.name(value)})" for to, value in stores.items()))
         return computed

@@ -37,7 +37,6 @@ def _kernels(program: Program, sparse: bool) -> ModuleType:
 
 class GpuRunner(TableRunner):
     name = "gpu"
-    chunk_size = CHUNK_SIZE
 
     def __init__(self, program: Program, extents: Sequence[Extent], device: torch.device, sparse: bool) -> None:
         super().__init__(program, extents, device, sparse)
@@ -46,6 +45,9 @@ class GpuRunner(TableRunner):
         # Numbers that live on a device, by their place in the table. They are copied there, never read here.
         self._own_tensors: list[tuple[int | slice, int, Tensor]] = []
         self._shared_tensors: list[tuple[int | slice, int, Tensor]] = []
+
+    def chunk_sizes(self, sizes: np.ndarray) -> int:
+        return CHUNK_SIZE
 
     def source(self) -> str:
         return gpu_source(self.program, self.sparse)
