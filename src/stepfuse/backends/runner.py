@@ -69,6 +69,10 @@ class Runner(ABC):
     def attach(self, operand: Node, member: int, tensor: Tensor) -> None:
         """Point a slot or a scratch value at a tensor, until `release`."""
 
+    def attach_stack(self, operand: Node, members: Sequence[int], stack: Tensor) -> None:
+        for at, member in enumerate(members):
+            self.attach(operand, member, stack[at])
+
     def attach_entries(self, member: int, ids: Tensor, values: Tensor) -> None:
         """Give a sparse gradient: contiguous row ids, in any order and with repeats, and a row of values for each."""
         self.entries[member] = ids, values

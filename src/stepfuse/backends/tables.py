@@ -14,7 +14,9 @@ from stepfuse.graph.nodes import BLOCK_SIZE, Node
 from stepfuse.graph.stages import Program
 
 # A tensor's row in the table: these, then an address for each operand.
-FIELDS = {name: at for at, name in enumerate((*Extent._fields, "present", "first_chunk", "chunks", "chunk_size", "ids"))}
+FIELDS = {
+    name: at for at, name in enumerate((*Extent._fields, "present", "first_chunk", "chunks", "chunk_size", "ids"))
+}
 
 
 class Layout:
@@ -93,6 +95,10 @@ class TableRunner(Runner):
     def attach(self, operand: Node, member: int, tensor: Tensor) -> None:
         self.table[member, self.layout.operands[operand]] = tensor.data_ptr()
         self._held.append(tensor)
+
+    def attach_stack(self, operand: Node, members: Sequence[int], stack: Tensor) -> None:
+        self.attach(operand, members[0], stack)
+        self.addresses(operand)[members] = stack.data_ptr() + np.arange(len(stack)) * (stack.nbytes // len(stack))
 
     def release(self) -> None:
         self.entries.clear()

@@ -8,15 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepfuse.backends.cpu.runner import CpuRunner
+from stepfuse.backends.cpu.square_sums import square_sums
 from stepfuse.backends.interpreter import evaluate
 from stepfuse.backends.runner import Runner
 from stepfuse.graph.hyperparameters import read_number
 from stepfuse.graph.nodes import Level, Node
 from stepfuse.graph.stages import Stage
+from stepfuse.plan.memory import prefer_huge_pages
 from stepfuse.plan.recipe import Recipe, level_shape
 
-# On a CPU, squares are taken this many at a time, so that both of their sums are read from the cache.
-_SQUARES_AT_A_TIME = 1 << 18
+# Bounds the temporary memory of squaring gradients with torch.
+_SQUARES_AT_A_TIME = 1 << 26
 
 
 class Stack:
@@ -33,6 +36,7 @@ class Stack:
         self._runner, self._recipe, self._settings = runner, recipe, settings
         self._members, self._operands = members, operands
         self._shape, self._sharding = recipe.situation.param.shape, recipe.situation.sharding
+        self._index = torch.tensor(members, device="cpu", pin_memory=runner.device.type == "cuda")
         self._exported: dict[Node, Tensor] = {}
         self._known: dict[Node, Tensor] = {}
         self._square_sums: dict[Level, Tensor] = {}
@@ -49,6 +53,7 @@ class Stack:
             if target.op == "whole":
                 shape = len(self._members), *self._shape
                 self._exported[target] = torch.empty(shape, dtype=target.dtype, device=self._runner.device)
+                prefer_huge_pages(self._exported[target])
                 self._attach(target, self._exported[target])
 
     def after_sweep(self, stage: Stage) -> None:
@@ -57,12 +62,10 @@ class Stack:
             if stage.active.op != "const":
                 result = torch.where(self._fetch(stage.active), result, self._fetch(target))
             result = result.expand(len(self._members), *level_shape(target.level, self._shape))
-            for operands, part in zip(self._operands, result.unbind(), strict=True):
-                operands[target].copy_(part)
+            torch._foreach_copy_([operands[target] for operands in self._operands], result.unbind())
 
     def _attach(self, value: Node, stack: Tensor) -> None:
-        for at, member in enumerate(self._members):
-            self._runner.attach(value, member, stack[at])
+        self._runner.attach_stack(value, self._members, stack)
 
     def _evaluate(self, roots: list[Node]) -> list[Tensor]:
         def is_input(value: Node) -> bool:
@@ -77,9 +80,7 @@ class Stack:
             return self._known[value]
         if value.level is Level.TENSOR:
             column = self._runner.column(value)
-            picked = (
-                torch.stack([column[member] for member in self._members]) if column.is_cuda else column[self._members]
-            )
+            picked = column[self._index.to(column.device, non_blocking=True)]
             return picked.to(value.dtype).to(self._runner.device).view(-1, *[1] * len(self._shape))
         if value.op == "whole":
             return self._whole(value)
@@ -107,24 +108,12 @@ class Stack:
 
     def _sum_squares(self, value: Node) -> dict[Level, Tensor]:
         grads = [operands[value.args[0]] for operands in self._operands]
-        size, device = self._shape.numel(), self._runner.device
-        if size <= _SQUARES_AT_A_TIME or len(self._shape) > 2 or device.type != "cpu":
-            at_a_time = max(_SQUARES_AT_A_TIME * (1 if device.type == "cpu" else 256) // max(size, 1), 1)
+        if isinstance(self._runner, CpuRunner) and len(self._shape) == 2:
+            rows, columns = square_sums(grads, value.dtype)
+        else:
+            at_a_time = max(_SQUARES_AT_A_TIME // max(self._shape.numel(), 1), 1)
             pieces = (torch.stack(grads[at : at + at_a_time]) for at in range(0, len(grads), at_a_time))
-            sums = [
-                (each.sum(-1, keepdim=True), each.sum(-2, keepdim=True))
-                for each in (piece.to(value.dtype).square_() for piece in pieces)
-            ]
-            return {
-                Level.ROW: torch.cat([rows for rows, _ in sums]),
-                Level.COLUMN: torch.cat([columns for _, columns in sums]),
-            }
-        row_sums, column_sums = [], []
-        for grad in grads:
-            squares = (
-                piece.to(value.dtype).square() for piece in grad.split(max(_SQUARES_AT_A_TIME // self._shape[1], 1))
-            )
-            sums = [(each.sum(1, keepdim=True), each.sum(0, keepdim=True)) for each in squares]
-            row_sums.append(torch.cat([rows for rows, _ in sums]))
-            column_sums.append(torch.stack([columns for _, columns in sums]).sum(0))
-        return {Level.ROW: torch.stack(row_sums), Level.COLUMN: torch.stack(column_sums)}
+            squares = (piece.to(value.dtype).square_() for piece in pieces)
+            sums = [(each.sum(-1, keepdim=True), each.sum(-2, keepdim=True)) for each in squares]
+            rows, columns = map(torch.cat, zip(*sums, strict=True))
+        return {Level.ROW: rows, Level.COLUMN: columns}

@@ -11,7 +11,7 @@ from stepfuse.graph.nodes import BLOCK_SIZE, Level, Node, walk
 from stepfuse.graph.stages import Program, Stage, is_sweep_input
 
 # How many distinct rows ahead a sparse walk prefetches, and how much of each.
-_ROWS_AHEAD, _PREFETCHED_ELEMENTS = 6, 512
+_ROWS_AHEAD, _PREFETCHED_ELEMENTS = 12, 512
 _SPARSE_SEGMENT = 1024
 _HALVES = (torch.bfloat16, torch.float16)
 
@@ -25,8 +25,18 @@ from stepfuse.backends.cpu.lanes import *
 """
 
 
-def _carrier(dtype: torch.dtype) -> str:
+def carrier(dtype: torch.dtype) -> str:
     return "int16" if dtype in _HALVES else "boolean" if dtype is torch.bool else type_name(dtype)
+
+
+def conversion(value: str, source: torch.dtype, target: torch.dtype) -> str:
+    if source is target:
+        return value
+    if source in _HALVES:
+        return conversion(f"from_{type_name(source)}({value})", torch.float32, target)
+    if target in _HALVES:
+        return f"to_{type_name(target)}({conversion(value, source, torch.float32)})"
+    return f"convert({value}, {carrier(target)})"
 
 
 def cpu_source(program: Program, sparse: bool) -> str:
@@ -43,7 +53,7 @@ class _CpuPrinter(Printer):
         self.segment_size = BLOCK_SIZE if self.layout.by_segment else _SPARSE_SEGMENT
 
     def read(self, base: str, index: str | int, dtype: torch.dtype) -> str:
-        return f"read({base}, {index}, {_carrier(dtype)})"
+        return f"read({base}, {index}, {carrier(dtype)})"
 
     def write(self, base: str, index: str | int, value: str) -> str:
         return f"write({base}, {index}, {value})"
@@ -53,13 +63,7 @@ class _CpuPrinter(Printer):
         return self.constants.setdefault(f"{kind}({literal(value.attr)})", f"c{len(self.constants)}")
 
     def convert(self, value: str, source: torch.dtype, target: torch.dtype) -> str:
-        if source is target:
-            return value
-        if source in _HALVES:
-            return self.convert(f"from_{type_name(source)}({value})", torch.float32, target)
-        if target in _HALVES:
-            return f"to_{type_name(target)}({self.convert(value, source, torch.float32)})"
-        return f"convert({value}, {_carrier(target)})"
+        return conversion(value, source, target)
 
     def operation(self, value: Node, args: list[str]) -> str:
         if value.op == "bitcast":
@@ -127,7 +131,9 @@ class _CpuPrinter(Printer):
                 )
 
     def row_shape(self) -> None:
-        self.emit(f"width = {self.field('width')}", f"blocks = (width + {self.segment_size - 1}) // {self.segment_size}")
+        self.emit(
+            f"width = {self.field('width')}", f"blocks = (width + {self.segment_size - 1}) // {self.segment_size}"
+        )
 
     def segment(self, stage: Stage) -> None:
         """Block number `block` of row number `line`."""
@@ -175,13 +181,13 @@ class _CpuPrinter(Printer):
         if value.op == "offset":
             return "offsets(i)"
         if self.sparse and self.is_gradient(value):
-            return f"load(summed, i, n, {_carrier(value.dtype)})"
+            return f"load(summed, i, n, {carrier(value.dtype)})"
         if value not in self.layout.operands:
             return None
         base = self.pointer_name(value)
         if value.level in (Level.BLOCK, Level.ROW):
             return self.read(base, "line" if value.level is Level.ROW else "line * blocks + block", value.dtype)
-        return f"load({base}, {'columns + i' if value.level is Level.COLUMN else 'i'}, n, {_carrier(value.dtype)})"
+        return f"load({base}, {'columns + i' if value.level is Level.COLUMN else 'i'}, n, {carrier(value.dtype)})"
 
     def sum_duplicates(self) -> None:
         """Point `summed` at this segment's gradient, such that `i` indexes it."""
@@ -192,7 +198,7 @@ class _CpuPrinter(Printer):
         with self.block("if link >= 0:" if stored is dtype else "if True:"):
             self.emit(f"summed = stack_bytes({8 * self.segment_size}) - start * {dtype.itemsize}", "i = start")
             with self.block("while i < stop:"):
-                self.emit(f"store(summed, i, {LANES}, {_carrier(dtype)}(0))", f"i += {LANES}")
+                self.emit(f"store(summed, i, {LANES}, {carrier(dtype)}(0))", f"i += {LANES}")
             self.emit("link = head", "scout = read(links, head, int32)", "lead = 0")
             with self.block("while link >= 0:"):
                 with self.block(f"while scout >= 0 and lead < {_ROWS_AHEAD}:"):
@@ -201,8 +207,8 @@ class _CpuPrinter(Printer):
                     self.emit("scout = read(links, scout, int32)", "lead += 1")
                 self.emit(f"entry = {entry.format('link')}", "i = start")
                 with self.block("while i < stop:"):
-                    new = self.convert(f"load(entry, i, min(stop - i, {LANES}), {_carrier(stored)})", stored, dtype)
-                    self.emit(f"store(summed, i, {LANES}, add(load(summed, i, {LANES}, {_carrier(dtype)}), {new}))")
+                    new = self.convert(f"load(entry, i, min(stop - i, {LANES}), {carrier(stored)})", stored, dtype)
+                    self.emit(f"store(summed, i, {LANES}, add(load(summed, i, {LANES}, {carrier(dtype)}), {new}))")
                     self.emit(f"i += {LANES}")
                 self.emit("link = read(links, link, int32)", "lead -= 1")
 
@@ -261,7 +267,7 @@ class _CpuPrinter(Printer):
         with self.block("while i < stop:"):
             for each in carried:
                 dtype = torch.float32 if each.dtype is torch.bool else each.dtype
-                kept = f"load({self.name(each)}_kept, i - start, {LANES}, {_carrier(dtype)})"
+                kept = f"load({self.name(each)}_kept, i - start, {LANES}, {carrier(dtype)})"
                 self.emit(f"{self.name(each)} = {self.convert(kept, dtype, each.dtype)}")
             self.elements([], {to: value for to, value in stores.items() if value in late}, {*per_block, *carried})
             self.emit(f"i += {LANES}")
