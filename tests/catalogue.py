@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 
 import pytest
+import references
 import torch
 
-import references
 import stepfuse
 
 

@@ -1,7 +1,5 @@
 import pytest
 import torch
-
-import stepfuse
 from catalogue import every_case
 from harness import (
     assert_identical,
@@ -16,6 +14,8 @@ from harness import (
     through_file,
     wide,
 )
+
+import stepfuse
 
 
 @every_case

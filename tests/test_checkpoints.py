@@ -3,8 +3,6 @@ import pickle
 
 import pytest
 import torch
-
-import stepfuse
 from catalogue import BY_NAME, every_case, halving, only, torch_cases
 from harness import (
     SHAPES,
@@ -20,6 +18,8 @@ from harness import (
     step_all,
     through_file,
 )
+
+import stepfuse
 
 
 @every_case

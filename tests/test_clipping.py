@@ -4,8 +4,6 @@ import math
 
 import pytest
 import torch
-
-import stepfuse
 from catalogue import BY_NAME, every_case, only
 from harness import (
     SHAPES,
@@ -21,6 +19,8 @@ from harness import (
     step_all,
     wide,
 )
+
+import stepfuse
 
 
 def total_norm(grads):

@@ -7,8 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 import numba
 import pytest
 import torch
-
-import stepfuse
 from catalogue import BY_NAME, every_case
 from harness import (
     assert_identical,
@@ -21,6 +19,8 @@ from harness import (
     start_python,
     step,
 )
+
+import stepfuse
 from stepfuse.backends.cpu import threads
 
 TRAIN = """

@@ -8,9 +8,9 @@ import weakref
 
 import pytest
 import torch
-
 from catalogue import every_case, torch_cases
 from harness import SHAPES, assert_identical, clones, make_params, random_grads, step
+
 from stepfuse import functional
 
 LISTS = {

@@ -2,9 +2,6 @@
 
 import pytest
 import torch
-from torch.testing._internal.two_tensor import TwoTensor
-
-import stepfuse
 from catalogue import every_case, only
 from harness import (
     SHAPES,
@@ -19,6 +16,9 @@ from harness import (
     step,
     step_all,
 )
+from torch.testing._internal.two_tensor import TwoTensor
+
+import stepfuse
 from stepfuse.backends.cpu.runner import SMALLEST_CHUNK
 
 

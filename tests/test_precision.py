@@ -6,8 +6,6 @@ from pathlib import Path
 
 import pytest
 import torch
-
-import stepfuse
 from catalogue import BY_NAME, elementwise_cases, every_case, only
 from harness import (
     Twins,
@@ -25,6 +23,8 @@ from harness import (
     through_file,
     wide,
 )
+
+import stepfuse
 
 BF16, F16 = torch.bfloat16, torch.float16
 FORMATS = {
@@ -56,7 +56,8 @@ def master(optimizer, param):
         return weight
     info = torch.finfo(param.dtype)
     spacing = 2 ** weight.abs().clamp(min=info.tiny).log2().floor() * info.eps
-    return weight + wide(remainder) * spacing / 256**remainder.itemsize
+    low = wide(optimizer.state[param].get("master_remainder_low", 0))
+    return weight + (wide(remainder) + low / 256) * spacing / 256
 
 
 def decoded(state, key):
@@ -142,7 +143,7 @@ def test_back_ends_round_alike(name, backend, use_backend):
                 wide(tensor)
                 for param in params
                 for key, tensor in [("", param), *optimizer.state[param].items()]
-                if tensor.itemsize < 4 and key != "master_remainder"
+                if tensor.itemsize < 4 and "remainder" not in key
             ]
         )
         results[-1].append(master(optimizer, params[0]))

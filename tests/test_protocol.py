@@ -2,12 +2,12 @@
 
 import pytest
 import torch
+from catalogue import every_case, only
+from harness import SHAPES, Twins, assert_identical, clones, make_params, params_of, refused, snapshot, step, step_all
 from torch.optim import lr_scheduler, swa_utils
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import stepfuse
-from catalogue import every_case, only
-from harness import SHAPES, Twins, assert_identical, clones, make_params, params_of, refused, snapshot, step, step_all
 from stepfuse.backends.cpu import native
 
 SCHEDULERS = {

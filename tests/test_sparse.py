@@ -1,7 +1,5 @@
 import pytest
 import torch
-
-import stepfuse
 from catalogue import BY_NAME, CASES, every_case, only, over
 from harness import (
     Twins,
@@ -16,6 +14,8 @@ from harness import (
     step,
     wide,
 )
+
+import stepfuse
 
 
 def coo(indices, values, shape):

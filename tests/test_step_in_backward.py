@@ -2,11 +2,11 @@ import copy
 
 import pytest
 import torch
+from catalogue import every_case
+from harness import assert_identical, refused, snapshot
 from torch.utils.checkpoint import checkpoint
 
 import stepfuse
-from catalogue import every_case
-from harness import assert_identical, refused, snapshot
 
 
 class Model(torch.nn.Module):

@@ -3,8 +3,6 @@ import math
 import numpy as np
 import pytest
 import torch
-
-import stepfuse
 from harness import (
     assert_identical,
     assert_near,
@@ -19,6 +17,8 @@ from harness import (
     through_file,
     wide,
 )
+
+import stepfuse
 from stepfuse import ops
 
 

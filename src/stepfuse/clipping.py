@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Generator, Iterable
-from functools import cache, lru_cache
+from functools import cache
 from typing import Any
 
 import torch
@@ -103,9 +103,8 @@ def clip_grad_norm_(
         unscaled = [index for index, grad in enumerate(grads) if grad is not None and grad.is_sparse]
     else:
         unscaled = [index for index, grad in enumerate(grads) if grad is not None]
-        entries = [grads[index].coalesce().values() if grads[index].is_sparse else grads[index] for index in unscaled]
+        entries = [_entries(grads[index]) for index in unscaled]
         norm = torch.nn.utils.get_total_norm([each for each in entries if each.numel()], norm_type, foreach=foreach)
-        norm = norm.full_tensor() if is_dtensor(norm) else norm  # type: ignore[attr-defined]
     if error_if_nonfinite:
         _check_finite(norm, norm_type)
     if unscaled:
@@ -127,3 +126,9 @@ def _scale(param: Any, factor: Tensor) -> None:
         )
     else:
         local(grad).mul_(factor)
+
+
+def _entries(grad: Any) -> Tensor:
+    # torch has no maximum over an empty shard.
+    whole = grad.full_tensor() if is_dtensor(grad) else grad
+    return whole.coalesce().values() if whole.is_sparse else whole

@@ -18,7 +18,7 @@ from stepfuse.graph.tracing import Weight, level_of, trace
 from stepfuse.graph.values import Value, bitcast, cast
 from stepfuse.graph.vocabulary import floor, lerp, minimum, sqrt, square_sum, where
 from stepfuse.storage.choice import state_dtype, state_format, weight_format, working_dtype
-from stepfuse.storage.formats import Blocks, Master, Plain
+from stepfuse.storage.formats import Blocks, Plain
 from stepfuse.storage.rounding import Noise, flush_subnormal
 
 EMA, EMA_STEP, ROUNDING_STEP = "ema", "ema_step", "rounding_step"
@@ -114,9 +114,8 @@ class _Builder:
         spreads = any(isinstance(kind, Signed) and kind.dense for _, kind in self.entries.values())
         lazy = not (own_sums or bare.scratch or spreads)
         ordered = {name: self.entries[name] for name in (*self.rule.state, *self.entries) if name in self.entries}
-        if isinstance(weight, Master):
-            key, dtype = weight.slots[1].attr, weight.remainder
-            ordered[key] = Entry(Plain(key, dtype), Signed(optional=True))
+        for remainder in weight.slots[1:]:
+            ordered[remainder.attr] = Entry(Plain(remainder.attr, remainder.dtype), Signed(optional=True))
         if hp.ema_decay is None:
             return Update(bare, ordered, weight, lazy, counts_read=counts_read)
 

@@ -7,10 +7,7 @@ from torch import Tensor
 
 # How many elements are worked on at a time: what a CPU's cache holds, and what bounds a GPU's temporaries.
 _CPU_PIECE, _GPU_PIECE = 1 << 21, 1 << 27
-# Iterations on the Gram matrix amplify its rounding error. With runs of these lengths before it is formed anew,
-# the error in bfloat16 stays that of the plain iteration.
-_FIRST_RUN, _LATER_RUNS = 3, 2
-# The ratio of sides above which such runs take fewer operations.
+# The ratio of sides above which paired iterations take fewer operations.
 _OBLONG = 1.5
 
 
@@ -26,17 +23,19 @@ def product_dtype(stack: Tensor) -> torch.dtype:
     return torch.bfloat16 if native and not stack.requires_grad else stack.dtype
 
 
-def _polynomial(gram: Tensor, steps: int, a: float, b: float, c: float) -> Tensor:
-    """The matrix by which `steps` iterations multiply X, from X's Gram matrix alone."""
+def _iterate(x: Tensor, twice: bool, a: float, b: float, c: float) -> Tensor:
+    """One or two iterations. The second gets its Gram matrix from the first's, which is cheaper if X is oblong."""
+    is_tall = x.shape[1] > x.shape[2]
+    gram = x.mT @ x if is_tall else x @ x.mT
     factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
-    product = factor.clone()
-    product.diagonal(dim1=1, dim2=2).add_(a)
-    for _ in range(steps - 1):
-        half = torch.baddbmm(gram, factor, gram, beta=a)
-        gram = torch.baddbmm(half, half, factor, beta=a)
-        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
-        product = torch.baddbmm(product, factor, product, beta=a)
-    return product
+    if not twice:
+        return torch.baddbmm(x, x, factor, beta=a) if is_tall else torch.baddbmm(x, factor, x, beta=a)
+    half = torch.baddbmm(gram, factor, gram, beta=a)
+    gram = torch.baddbmm(half, half, factor, beta=a)
+    first = factor.clone()
+    first.diagonal(dim1=1, dim2=2).add_(a)
+    both = torch.baddbmm(first, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), first, beta=a)
+    return x @ both.mT if is_tall else both @ x
 
 
 def orthogonalize(stack: Tensor, a: float, b: float, c: float, steps: int, eps: float) -> Tensor:
@@ -51,14 +50,9 @@ def orthogonalize(stack: Tensor, a: float, b: float, c: float, steps: int, eps: 
     for start in range(0, len(matrices), at_a_time):
         x = matrices[start : start + at_a_time]
         x = (x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp(min=eps)).to(dtype)
-        done = 0
-        while done < steps:
-            run = min(int(steps) - done, _LATER_RUNS if done else _FIRST_RUN) if is_oblong else 1
-            x = (
-                x @ _polynomial(x.mT @ x, run, a, b, c).mT
-                if rows > columns
-                else _polynomial(x @ x.mT, run, a, b, c) @ x
-            )
-            done += run
+        # Three iterations from one Gram matrix would save more, but multiply the error in bfloat16 by up to six.
+        pairs = int(steps) // 2 if is_oblong else 0
+        for turn in range(int(steps) - pairs):
+            x = _iterate(x, turn < pairs, a, b, c)
         results[start : start + at_a_time] = x
     return results.view(stack.shape)

@@ -17,10 +17,10 @@ from stepfuse.plan.memory import Refusal, check_storage, is_plain, prefer_huge_p
 from stepfuse.plan.recipe import Recipe, Spec
 from stepfuse.plan.shards import Sharding, is_dtensor, local
 from stepfuse.rewrites import EMA, EMA_STEP, ROUNDING_STEP
-from stepfuse.storage.formats import CODES, REMAINDER, SCALES, Blocks
+from stepfuse.storage.formats import CODES, REMAINDERS, SCALES, Blocks
 
 _HALF_DRAW = 0x8000
-ENGINE_KEYS = (EMA, EMA_STEP, ROUNDING_STEP, REMAINDER)
+ENGINE_KEYS = (EMA, EMA_STEP, ROUNDING_STEP, *REMAINDERS)
 
 
 def fits(tensor: Any, spec: Spec, recipe: Recipe) -> bool:
@@ -53,7 +53,7 @@ def conform(
         fill: allocate the entries that it lacks.
     """
     changed: dict[str, Any] = {}
-    stale = [] if REMAINDER in recipe.specs else [REMAINDER]
+    stale = [key for key in REMAINDERS if key not in recipe.specs]
     for name, specs in recipe.specs.items():
         is_coded = len(specs) > 1
         overridden = is_coded and isinstance(state.get(name), Tensor)
@@ -128,8 +128,9 @@ def _local_copy(value: Any, spec: Spec, recipe: Recipe) -> Tensor:
 
 def _converted(state: Mapping[str, Any], name: str, recipe: Recipe) -> list[Tensor]:
     specs, value = recipe.specs[name], state.get(name)
-    if name == REMAINDER and isinstance(value, Tensor):
-        return [_converted_remainder(value, specs[0], recipe)]
+    if name in REMAINDERS and isinstance(value, Tensor) and value.is_floating_point():
+        # It has been through a torch optimizer, which cast it and let it go stale.
+        return [_empty(specs[0], recipe).zero_()]
     if name + CODES in state and not isinstance(value, Tensor):
         dtype = getattr(state[name + CODES], "dtype", None)
         if dtype not in (torch.int8, torch.uint8):
@@ -147,17 +148,6 @@ def _converted(state: Mapping[str, Any], name: str, recipe: Recipe) -> list[Tens
     else:
         return [_local_copy(value, specs[0], recipe)]
     return _encoded(exact, name, recipe) if len(specs) > 1 else [_empty(specs[0], recipe).copy_(exact)]
-
-
-def _converted_remainder(value: Tensor, spec: Spec, recipe: Recipe) -> Tensor:
-    if value.dtype not in (torch.int16, torch.int8):
-        # It has been through a torch optimizer, which cast it and let it go stale.
-        return _empty(spec, recipe).zero_()
-    saved = _local_copy(value, spec._replace(dtype=value.dtype), recipe)
-    if saved.dtype is spec.dtype:
-        return saved
-    rescaled = saved.short() << 8 if spec.dtype is torch.int16 else ((saved.int() + 128) >> 8).clamp_(max=127)
-    return _empty(spec, recipe).copy_(rescaled)
 
 
 def _encoded(exact: Tensor, name: str, recipe: Recipe) -> list[Tensor]:

@@ -22,7 +22,7 @@ def weight_format(dtype: torch.dtype, master_bits: int) -> Plain:
         return Plain(PARAM, dtype)
     if master_bits == 16:
         return Stochastic(PARAM, dtype)
-    return Master(PARAM, dtype, remainder=torch.int16 if master_bits == 32 else torch.int8)
+    return Master(PARAM, dtype, remainder_bits=master_bits - 16)
 
 
 def state_format(name: str, dtype: torch.dtype, signed: bool) -> Plain:

@@ -15,7 +15,7 @@ from stepfuse.storage.rounding import MANTISSA_BITS, binade, round_nearest, roun
 
 Draw = Callable[[], Value]
 
-REMAINDER = "master_remainder"
+REMAINDERS = REMAINDER, REMAINDER_LOW = "master_remainder", "master_remainder_low"
 CODES, SCALES = "_codes", "_scales"
 _SMALLEST_FLOAT16 = 2.0**-24
 # Adding this leaves a small number's nearest integer in the low bits, with no undefined case for NaN.
@@ -71,32 +71,36 @@ class Stochastic(Plain):
 class Master(Plain):
     """A 16-bit weight, always the master value rounded to nearest, and the rest as a fraction of its spacing.
 
-    A write to the weight from outside therefore costs at most half a spacing.
+    A write to the weight from outside therefore costs at most half a spacing. The remainder's two bytes are
+    separate tensors, since neither NCCL nor gloo can gather int16.
     """
 
-    remainder: torch.dtype = torch.int16
+    remainder_bits: int = 16
 
     @property
     def slots(self) -> tuple[Node, ...]:
-        return slot(PARAM, self.dtype), slot(REMAINDER, self.remainder)
+        remainders = slot(REMAINDER, torch.int8), slot(REMAINDER_LOW, torch.uint8)
+        return slot(PARAM, self.dtype), *remainders[: self.remainder_bits // 8]
 
     def _unit(self, weight: Value) -> tuple[Value, Value]:
-        return spacing(binade(weight, self.dtype), MANTISSA_BITS[self.dtype] + 8 * self.remainder.itemsize)
+        return spacing(binade(weight, self.dtype), MANTISSA_BITS[self.dtype] + self.remainder_bits)
 
     def decode(self) -> Value:
-        weight, remainder = (cast(Value(each), float32) for each in self.slots)
+        weight = cast(Value(self.slots[0]), float32)
+        high, *low = (cast(Value(each), int32) for each in self.slots[1:])
+        master = weight + cast((high << 8) | low[0] if low else high, float32) * self._unit(weight)[0]
         # A zero bfloat16 weight has no spacing worth keeping: it stays exactly zero.
-        master = weight + remainder * self._unit(weight)[0]
         return where(weight == 0, weight, master) if self.dtype is torch.bfloat16 else master
 
     def encode(self, value: Value, draw: Draw) -> list[Value]:
         weight = round_nearest(value, self.dtype)
         units = (value - weight) * self._unit(weight)[1]
-        if self.remainder is torch.int8:
+        if self.remainder_bits == 8:
             units = floor(units + cast(draw(), float32) * 2.0**-16)
-        limit = torch.iinfo(self.remainder).max
-        units = where(units < limit, units, limit)
-        return [cast(weight, self.dtype), cast(bitcast(units + _ROUNDER, int32), self.remainder)]
+        limit = 2 ** (self.remainder_bits - 1) - 1
+        bits = bitcast(where(units < limit, units, limit) + _ROUNDER, int32)
+        remainders = (bits,) if self.remainder_bits == 8 else (bits >> 8, bits)
+        return [cast(each, to.dtype) for each, to in zip((weight, *remainders), self.slots, strict=True)]
 
 
 @dataclass(frozen=True)

@@ -65,7 +65,7 @@ class GpuRunner(TableRunner):
 
     def _launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, warps: int = 1) -> None:
         with torch.cuda.device(self.device if self.device.type == "cuda" else -1):
-            kernel[grid](*args, num_warps=warps)
+            kernel[grid](*args, num_warps=warps, enable_fp_fusion=True)
 
     def compile(self) -> None:
         if self._kernels is not None:
