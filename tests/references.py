@@ -1,12 +1,13 @@
 """Plain statements of the rules that torch lacks, written from their papers and run in float64."""
 
 import math
+from typing import ClassVar
 
 import torch
 
 
 class Reference(torch.optim.Optimizer):
-    defaults = None
+    defaults: ClassVar[dict]
 
     def __init__(self, params, **settings):
         super().__init__(params, {"maximize": False, "weight_decay": 0, **type(self).defaults, **settings})
@@ -30,7 +31,7 @@ def adam_moments(g, state, betas):
 
 
 class LARS(Reference):
-    defaults = dict(
+    defaults: ClassVar = dict(
         momentum=0,
         dampening=0,
         nesterov=False,
@@ -64,7 +65,7 @@ class LARS(Reference):
 
 
 class Lion(Reference):
-    defaults = dict(lr=1e-4, betas=(0.9, 0.99))
+    defaults: ClassVar = dict(lr=1e-4, betas=(0.9, 0.99))
 
     def update(self, w, g, state, h):
         m = state.get("exp_avg", torch.zeros_like(g))
@@ -73,7 +74,7 @@ class Lion(Reference):
 
 
 class LAMB(Reference):
-    defaults = dict(lr=1e-3, betas=(0.9, 0.999), eps=1e-6, adapt=True)
+    defaults: ClassVar = dict(lr=1e-3, betas=(0.9, 0.999), eps=1e-6, adapt=True)
 
     def update(self, w, g, state, h):
         t, m, v = adam_moments(g, state, h["betas"])
@@ -84,7 +85,7 @@ class LAMB(Reference):
 class SparseAdam(Reference):
     """On dense gradients, which torch's refuses."""
 
-    defaults = dict(lr=1e-3, betas=(0.9, 0.999), eps=1e-8)
+    defaults: ClassVar = dict(lr=1e-3, betas=(0.9, 0.999), eps=1e-8)
 
     def update(self, w, g, state, h):
         t, m, v = adam_moments(g, state, h["betas"])
@@ -93,7 +94,7 @@ class SparseAdam(Reference):
 
 
 class NAdam(Reference):
-    defaults = dict(
+    defaults: ClassVar = dict(
         lr=2e-3,
         betas=(0.9, 0.999),
         eps=1e-8,
@@ -112,7 +113,7 @@ class NAdam(Reference):
 class Muon(Reference):
     """The iteration acts on each singular value, so this applies it there, exactly. torch's runs in bfloat16."""
 
-    defaults = dict(
+    defaults: ClassVar = dict(
         lr=1e-3,
         weight_decay=0.1,
         momentum=0.95,

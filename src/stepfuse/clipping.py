@@ -56,9 +56,7 @@ def _separate_gradients(params: list[Tensor]) -> list[Any]:
 
 def _check_finite(norm: Tensor, norm_type: float) -> None:
     if not norm.isfinite():
-        raise RuntimeError(
-            f"The total norm of order {norm_type} for gradients from `parameters` is non-finite, so it cannot be clipped"
-        )
+        raise RuntimeError(f"The total norm of order {norm_type} for gradients from `parameters` is non-finite")
 
 
 @torch.compiler.disable

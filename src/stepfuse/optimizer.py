@@ -69,7 +69,7 @@ class Optimizer(torch.optim.Optimizer):
             "state_dtype": (state_dtype, None),
             "master_bits": (master_bits, 32),
         }
-        # Keys that torch's groups lack appear only when they say something, or its distributed checkpoints would not load.
+        # Keys that torch's groups lack appear only when set, or its distributed checkpoints would not load.
         fallbacks = self.rule.fallbacks
         settings = {
             key: value for key, value in defaults.items() if key not in fallbacks or not _same(value, fallbacks[key])

@@ -60,7 +60,7 @@ class Result:
     disqualified: list[str]
 
 
-class _Entrant:
+class Entrant:
     def __init__(
         self, contender: Contender, weights: list[Tensor], gradient_sets: list[Sequence[Tensor | None]]
     ) -> None:
@@ -99,7 +99,7 @@ def run(race: Race, device: str) -> Result:
     weights = [each.contiguous(memory_format=race.memory_format) if each.dim() == 4 else each for each in weights]
     gradient_sets = [race.gradients(weights) for _ in range(_GRADIENT_SETS)]
     entrants = {
-        name: _Entrant(each, weights, gradient_sets) for name, each in {**race.contenders, **race.yardsticks}.items()
+        name: Entrant(each, weights, gradient_sets) for name, each in {**race.contenders, **race.yardsticks}.items()
     }
     first = {name: entrant.time_one_step() for name, entrant in entrants.items()}
     for entrant in entrants.values():

@@ -51,7 +51,10 @@ def torch_modes(name: str, **settings: Any) -> dict[str, Callable[..., Any]]:
 
 
 def contenders(name: str, ours: dict[str, Any] | None = None, **settings: Any) -> dict[str, Contender]:
-    constructors = {OURS: partial(getattr(stepfuse, name), **settings, **ours or {}), **torch_modes(name, **settings)}
+    constructors: dict[str, Any] = {
+        OURS: partial(getattr(stepfuse, name), **settings, **ours or {}),
+        **torch_modes(name, **settings),
+    }
     return {label: stepping(cls) for label, cls in constructors.items()}
 
 

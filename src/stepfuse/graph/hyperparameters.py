@@ -73,7 +73,7 @@ class _Number(_Decided):
         super().__init__(node("number", (), torch.float64, Level.TENSOR, (key, index)), sign != 0)
         self._sign = sign
 
-    __eq__, __ne__ = _comparison(operator.eq), _comparison(operator.ne)
+    __eq__, __ne__ = _comparison(operator.eq), _comparison(operator.ne)  # type: ignore[assignment]
     __lt__, __le__ = _comparison(operator.lt), _comparison(operator.le)
     __gt__, __ge__ = _comparison(operator.gt), _comparison(operator.ge)
 

@@ -24,7 +24,7 @@ def update(p: Value, g: Value, state: Any, hp: Any) -> Value:
 
 
 class Adagrad(Optimizer):
-    """As `torch.optim.Adagrad`: steps scaled by the root of all squared gradients so far. Its state exists from the start."""
+    """As `torch.optim.Adagrad`: steps scaled by the root of all squared gradients so far."""
 
     rule = update
 
@@ -74,6 +74,7 @@ class Adagrad(Optimizer):
             state_dtype=state_dtype,
             master_bits=master_bits,
         )
+        # As in torch, the state exists from the start.
         self._runtime.engine.allocate(
             operands_of(self),
             lambda param: param.is_floating_point() or param.is_complex(),

@@ -23,7 +23,9 @@ def muon_groups(model: nn.Module, *, heads: Iterable[nn.Module] | None = None, *
         heads: the output layers, if they are not the model's last linear layer.
         adamw: hyperparameters of the AdamW groups, such as `lr` and `betas`.
     """
-    outer = [module for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag)]
+    outer: list[nn.Module] = [
+        module for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag)
+    ]
     outer += [head for head in ([_output_layer(model)] if heads is None else heads) if head is not None]
     at_the_ends = {param for module in outer for param in module.parameters()}
     norms = {

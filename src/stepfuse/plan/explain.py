@@ -49,9 +49,7 @@ def _paragraph(number: int, recipes: dict[int, Recipe], label: Callable[[int], s
         f" (weight {param.dtype.itemsize}, gradient {grad.dtype.itemsize}, state {state:.2f})",
     ]
     if copied := [index for index, recipe in recipes.items() if recipe.param_is_copied]:
-        lines.append(
-            f"  copied out and back, as the kernel does not walk their layout: {', '.join(map(label, copied[:_NAMES_SHOWN]))}"
-        )
+        lines.append(f"  copied out and back for their layout: {', '.join(map(label, copied[:_NAMES_SHOWN]))}")
     if code:
         lines.append(
             first.backend(program, [Extent(0, 1, 1, 0, 0, 0, 0)], param.device, first.route is Route.SPARSE).source()

@@ -26,7 +26,7 @@ ENGINE_KEYS = (EMA, EMA_STEP, ROUNDING_STEP, *REMAINDERS)
 def fits(tensor: Any, spec: Spec, recipe: Recipe) -> bool:
     if not isinstance(tensor, Tensor) or Sharding.of(tensor) != spec.sharding:
         return False
-    part = local(tensor)
+    part: Tensor = local(tensor)
     return (
         part.dtype is spec.dtype
         and part.shape == spec.shape

@@ -253,8 +253,8 @@ class _CpuPrinter(Printer):
                 )
                 self.emit(f"{so_far} = {combined}")
             for each in carried:
-                value = self.name(each) if each.dtype is not torch.bool else f"convert({self.name(each)}, float32)"
-                self.emit(f"store({self.name(each)}_kept, i - start, {LANES}, {value})")
+                kept = self.name(each) if each.dtype is not torch.bool else f"convert({self.name(each)}, float32)"
+                self.emit(f"store({self.name(each)}_kept, i - start, {LANES}, {kept})")
             self.emit(f"i += {LANES}")
         if not maxima:
             return

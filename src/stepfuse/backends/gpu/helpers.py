@@ -11,7 +11,9 @@ import triton.language as tl
 
 
 @triton.jit
-def add_partials(table, work, partials, TABLE_WIDTH: tl.constexpr, WORK_WIDTH: tl.constexpr, FIRST: tl.constexpr, SUMS: tl.constexpr):
+def add_partials(
+    table, work, partials, TABLE_WIDTH: tl.constexpr, WORK_WIDTH: tl.constexpr, FIRST: tl.constexpr, SUMS: tl.constexpr
+):
     """Add up each tensor's chunks in a fixed order. The grid is tensors by sums."""
     tensor = tl.program_id(0).to(tl.int64)
     which = tl.program_id(1)
