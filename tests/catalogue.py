@@ -3,10 +3,11 @@
 from dataclasses import dataclass, field
 
 import pytest
-import references
 import torch
 
 import stepfuse
+
+import references
 
 
 @dataclass

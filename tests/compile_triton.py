@@ -4,19 +4,20 @@ import re
 
 import torch
 import triton
-from catalogue import BY_NAME, CASES
-from harness import make_params, sparse_rows
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from stepfuse import clipping
 from stepfuse.backends.cache import load_module
 from stepfuse.backends.gpu import helpers
-from stepfuse.backends.gpu.runner import DENSE_WARPS
+from stepfuse.backends.gpu.runner import DENSE_THREADS
 from stepfuse.backends.gpu.source import gpu_source
 from stepfuse.graph.hyperparameters import Kind
 from stepfuse.plan.recipe import Route
 from stepfuse.rewrites import Form
+
+from catalogue import BY_NAME, CASES
+from harness import make_params, sparse_rows
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -81,7 +82,9 @@ def main(target_name):
         module = load_module(gpu_source(program, sparse), "triton")
         for index, stage in enumerate(program.stages):
             compiled(getattr(module, f"prologue{index}"), target, 1)
-            code = compiled(getattr(module, f"sweep{index}"), target, 1 if sparse else DENSE_WARPS)
+            code = compiled(
+                getattr(module, f"sweep{index}"), target, 1 if sparse else DENSE_THREADS // target.warp_size
+            )
             count += 2
             assert not re.search(r"(sqrt|div)\.(approx|full)", code), module.__file__
             if not sparse and (stage.sums or stage.sweep_stores):

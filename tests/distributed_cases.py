@@ -10,8 +10,6 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from catalogue import BY_NAME, CASES
-from harness import assert_identical, assert_near, clones, make_params, params_of, random_grads, snapshot, step
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
@@ -23,6 +21,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 import stepfuse
 from stepfuse.optimizers import newton_schulz
+
+from catalogue import BY_NAME, CASES
+from harness import assert_identical, assert_near, clones, make_params, params_of, random_grads, snapshot, step
 
 FORMATS = {
     "float32": (torch.float32, {}),

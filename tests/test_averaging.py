@@ -1,5 +1,8 @@
 import pytest
 import torch
+
+import stepfuse
+
 from catalogue import every_case
 from harness import (
     assert_identical,
@@ -14,8 +17,6 @@ from harness import (
     through_file,
     wide,
 )
-
-import stepfuse
 
 
 @every_case

@@ -3,6 +3,9 @@ import pickle
 
 import pytest
 import torch
+
+import stepfuse
+
 from catalogue import BY_NAME, every_case, halving, only, torch_cases
 from harness import (
     SHAPES,
@@ -18,8 +21,6 @@ from harness import (
     step_all,
     through_file,
 )
-
-import stepfuse
 
 
 @every_case

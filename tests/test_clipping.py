@@ -4,6 +4,9 @@ import math
 
 import pytest
 import torch
+
+import stepfuse
+
 from catalogue import BY_NAME, every_case, only
 from harness import (
     SHAPES,
@@ -19,8 +22,6 @@ from harness import (
     step_all,
     wide,
 )
-
-import stepfuse
 
 
 def total_norm(grads):
@@ -144,3 +145,11 @@ def test_clip_grad_norm_edge_cases(device):
         stepfuse.clip_grad_norm_(param, -1.0)
     with pytest.warns(UserWarning, match="empty generator"):
         stepfuse.clip_grad_norm_((each for each in []), 1.0)
+
+
+def test_a_new_group_takes_the_limit_that_is_in_force():
+    params = make_params()
+    optimizer = stepfuse.Adam(params, max_grad_norm=1.0)
+    optimizer.load_state_dict(stepfuse.Adam(params, max_grad_norm=0.5).state_dict())
+    optimizer.add_param_group({"params": make_params()})
+    assert optimizer.param_groups[1]["max_grad_norm"] == 0.5

@@ -7,6 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numba
 import pytest
 import torch
+
+import stepfuse
+from stepfuse.backends.cpu import threads
+
 from catalogue import BY_NAME, every_case
 from harness import (
     assert_identical,
@@ -19,9 +23,6 @@ from harness import (
     start_python,
     step,
 )
-
-import stepfuse
-from stepfuse.backends.cpu import threads
 
 TRAIN = """
     import torch, stepfuse

@@ -5,10 +5,11 @@ import pytest
 import torch
 import transformers
 from accelerate import Accelerator
-from harness import assert_identical, snapshot, step
 from lightning.pytorch.plugins import MixedPrecision
 
 import stepfuse
+
+from harness import assert_identical, snapshot, step
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

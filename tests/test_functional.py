@@ -8,10 +8,11 @@ import weakref
 
 import pytest
 import torch
-from catalogue import every_case, torch_cases
-from harness import SHAPES, assert_identical, clones, make_params, random_grads, step
 
 from stepfuse import functional
+
+from catalogue import every_case, torch_cases
+from harness import SHAPES, assert_identical, clones, make_params, random_grads, step
 
 LISTS = {
     "square_avgs": "square_avg",
@@ -145,3 +146,13 @@ def test_16_bit_weights_keep_small_updates_on_average(dtype, device):
     for _ in range(20):
         functional.adam(params, [torch.full_like(params[0], 1e-2)], *state, **ADAM | {"lr": 1e-4})
     assert params[0].float().mean().item() == pytest.approx(1 - 20e-4, abs=2e-4)
+
+
+@pytest.mark.parametrize("dampening", [0, 0.5])
+def test_rules_without_a_count_draw_new_random_bits_each_step(dampening):
+    params, buffers = [torch.ones(1000, dtype=torch.bfloat16)], [None]
+    settings = dict(weight_decay=0, momentum=dampening, lr=1e-3, dampening=dampening, nesterov=False, maximize=False)
+    for _ in range(100):
+        functional.sgd(params, [torch.ones_like(params[0])], buffers, **settings)
+    # A hundred roundings to steps of 1/256 have a standard deviation of at most 0.02.
+    assert (params[0].float() - 0.9).abs().max() < 0.08

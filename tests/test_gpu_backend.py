@@ -2,6 +2,11 @@
 
 import pytest
 import torch
+
+import stepfuse
+from stepfuse.backends import choice
+from stepfuse.backends.gpu.runner import GpuRunner
+
 from catalogue import BY_NAME, every_case, only
 from harness import (
     SHAPES,
@@ -16,10 +21,6 @@ from harness import (
     step,
     step_all,
 )
-
-import stepfuse
-from stepfuse.backends import choice
-from stepfuse.backends.gpu.runner import GpuRunner
 
 on_gpu_back_ends = pytest.mark.parametrize(
     "backend", [pytest.param(name, marks=getattr(pytest.mark, name)) for name in ("triton", "gpu")]
@@ -95,16 +96,20 @@ def test_a_dense_step_never_waits(case):
 
 @pytest.mark.gpu
 @every_case
-def test_graph_capture(case):
+@pytest.mark.parametrize("after_a_load", [False, True])
+def test_graph_capture(case, after_a_load):
     params, rate = make_params(case.shapes(SHAPES), device="cuda"), torch.tensor(0.01, device="cuda")
     graphed, plain = (case.make(each, lr=rate, max_grad_norm=1.0) for each in (params, clones(params)))
     graphed.preinitialize()
     static = random_grads(params)
     if case.is_matrix_rule:  # torch's libraries set themselves up on first use
         step(plain, step(graphed, static))
+    if after_a_load:  # the plan is then made during the capture
+        graphed.load_state_dict(graphed.state_dict())
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         step(graphed, static)
+    step(plain, step(graphed))
     for _ in range(3):
         rate.mul_(0.5)
         torch._foreach_copy_(static, step(plain))

@@ -2,6 +2,9 @@
 
 import pytest
 import torch
+
+import stepfuse
+
 from catalogue import BY_NAME, only
 from harness import (
     Twins,
@@ -10,13 +13,12 @@ from harness import (
     clones,
     make_params,
     random_grads,
+    refused,
     snapshot,
     step,
     through_file,
     wide,
 )
-
-import stepfuse
 
 
 @pytest.mark.parametrize("shape", [(48, 48), (32, 160), (160, 32)])
@@ -105,3 +107,13 @@ def test_autocast_changes_nothing(case):
         grads = step(inside)
     step(outside, grads)
     assert_identical(snapshot(inside), snapshot(outside))
+
+
+def test_a_muon_step_that_fails_changes_nothing():
+    matrix, vector = make_params([(4, 4), (4,)])
+    optimizer = stepfuse.Muon([{"params": [vector], "use_muon": False}, {"params": [matrix]}])
+    with pytest.raises(ValueError, match="adjust_lr_fn"):
+        optimizer.add_param_group({"params": make_params([(2, 2)]), "adjust_lr_fn": "typo"})
+    optimizer.param_groups[1]["ns_coefficients"] = (1.0, 2.0)
+    with refused(optimizer, TypeError, "orthogonalize"):
+        step(optimizer)

@@ -2,6 +2,11 @@
 
 import pytest
 import torch
+from torch.testing._internal.two_tensor import TwoTensor
+
+import stepfuse
+from stepfuse.backends.cpu.runner import SMALLEST_CHUNK
+
 from catalogue import every_case, only
 from harness import (
     SHAPES,
@@ -16,10 +21,6 @@ from harness import (
     step,
     step_all,
 )
-from torch.testing._internal.two_tensor import TwoTensor
-
-import stepfuse
-from stepfuse.backends.cpu.runner import SMALLEST_CHUNK
 
 
 @every_case
@@ -285,3 +286,19 @@ def test_a_dense_tensor_past_two_to_the_31():
         [param], [param], [], weight_decay=0, momentum=0, lr=0.5, dampening=0, nesterov=False, maximize=False
     )
     assert param[-200:].eq(0.5).all()
+
+
+@only("Adam", "Adagrad")
+def test_changes_between_preinitialize_and_the_first_step_are_seen(case):
+    twins = Twins(case, make_params([(3, 2), (64,)]))
+    twins.ours.preinitialize()
+    twins.params[0].data = twins.params[0].data.t().contiguous().t()
+    state = twins.ours.state[twins.params[1]]
+    state.update({key: value.double() if value.dim() else value.long() for key, value in state.items()})
+    twins.step(steps=2)
+    twins.check()
+
+    twins.ours.preinitialize()
+    state[list(state)[-1]] = torch.zeros(8)
+    with refused(twins.ours, ValueError, "has shape"):
+        step(twins.ours)

@@ -6,6 +6,9 @@ from pathlib import Path
 
 import pytest
 import torch
+
+import stepfuse
+
 from catalogue import BY_NAME, elementwise_cases, every_case, only
 from harness import (
     Twins,
@@ -23,8 +26,6 @@ from harness import (
     through_file,
     wide,
 )
-
-import stepfuse
 
 BF16, F16 = torch.bfloat16, torch.float16
 FORMATS = {

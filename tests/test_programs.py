@@ -11,10 +11,11 @@ from functools import partial
 
 import pytest
 import torch
-from harness import ROOT, run_python
 
 import stepfuse
 from stepfuse.bench import harness as bench
+
+from harness import ROOT, run_python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 CODE = re.compile(r"^```python\n(.*?)^```", re.S | re.M)

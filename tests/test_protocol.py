@@ -2,13 +2,14 @@
 
 import pytest
 import torch
-from catalogue import every_case, only
-from harness import SHAPES, Twins, assert_identical, clones, make_params, params_of, refused, snapshot, step, step_all
 from torch.optim import lr_scheduler, swa_utils
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import stepfuse
 from stepfuse.backends.cpu import native
+
+from catalogue import every_case, only
+from harness import SHAPES, Twins, assert_identical, clones, make_params, params_of, refused, snapshot, step, step_all
 
 SCHEDULERS = {
     "LambdaLR": lambda o: lr_scheduler.LambdaLR(o, lambda t: t / 4),

@@ -4,6 +4,7 @@ import inspect
 
 import pytest
 import torch
+
 from catalogue import BY_NAME, CASES, elementwise_cases, every_case, only, torch_cases
 from harness import (
     SHAPES,

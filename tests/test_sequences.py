@@ -3,10 +3,11 @@
 import copy
 
 import torch
-from catalogue import every_case
-from harness import Twins, default_float64, make_params, params_of, random_grads, through_file
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+
+from catalogue import every_case
+from harness import Twins, default_float64, make_params, params_of, random_grads, through_file
 
 SHAPES = [(3, 18), (5,), (2, 3, 2, 2)]
 WHICH = st.integers(0, len(SHAPES) - 1)

@@ -1,5 +1,8 @@
 import pytest
 import torch
+
+import stepfuse
+
 from catalogue import BY_NAME, CASES, every_case, only, over
 from harness import (
     Twins,
@@ -14,8 +17,6 @@ from harness import (
     step,
     wide,
 )
-
-import stepfuse
 
 
 def coo(indices, values, shape):

@@ -2,11 +2,12 @@ import copy
 
 import pytest
 import torch
-from catalogue import every_case
-from harness import assert_identical, refused, snapshot
 from torch.utils.checkpoint import checkpoint
 
 import stepfuse
+
+from catalogue import every_case
+from harness import assert_identical, refused, snapshot
 
 
 class Model(torch.nn.Module):
@@ -82,3 +83,24 @@ def test_two_gradients_in_one_backward_are_refused():
     optimizer.zero_grad()
     loss(False).backward()
     assert optimizer.state[head.weight]["step"] == 2
+
+
+def test_a_backward_that_starts_in_a_reentrant_checkpoint_is_one_step():
+    layers, x = [torch.nn.Linear(2, 2) for _ in range(3)], torch.ones(2, requires_grad=True)
+    optimizer = stepfuse.Adam([param for layer in layers for param in layer.parameters()], ema_decay=0.9)
+    optimizer.step_in_backward()
+
+    def backward_through(*sequence):
+        y = x
+        for layer in sequence:
+            y = checkpoint(layer, y, use_reentrant=True)
+        y.sum().backward()
+
+    for _ in range(2):
+        backward_through(*layers)
+    assert [state["ema_step"] for state in optimizer.state.values()] == [2] * 6
+    copy.copy(optimizer)
+    with pytest.raises(RuntimeError, match="while step_in_backward"):
+        optimizer.step()
+    with pytest.raises(RuntimeError, match="two gradients"):
+        backward_through(layers[0], layers[0])

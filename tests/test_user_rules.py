@@ -3,6 +3,10 @@ import math
 import numpy as np
 import pytest
 import torch
+
+import stepfuse
+from stepfuse import ops
+
 from harness import (
     assert_identical,
     assert_near,
@@ -17,9 +21,6 @@ from harness import (
     through_file,
     wide,
 )
-
-import stepfuse
-from stepfuse import ops
 
 
 def optimizer_for(update, params, defaults=None, state=None, **options):

@@ -6,7 +6,6 @@ import threading
 import weakref
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,7 +14,7 @@ from torch import Tensor
 from stepfuse.plan.engine import Operands, engine_for
 from stepfuse.plan.shards import is_dtensor
 from stepfuse.rewrites import EMA
-from stepfuse.runtime import Runtime, operands_of
+from stepfuse.runtime import Runtime, keep_state, operands_of
 
 
 class _Pass:
@@ -25,8 +24,21 @@ class _Pass:
         self.stepped: set[int] = set()
         self._finish = finish
 
-    def __call__(self) -> None:
-        self._finish(self.stepped)
+    def wait_for_the_end(self) -> None:
+        torch.autograd.Variable._execution_engine.queue_callback(self._at_the_end)
+
+    def _at_the_end(self) -> None:
+        outer = torch._C._current_autograd_node()
+        if outer is None:
+            self._finish(self.stepped)
+            return
+
+        # Reentrant checkpointing runs a backward() inside a node of the real one.
+        def after_outer(*_: object) -> None:
+            hook.remove()
+            self.wait_for_the_end()
+
+        hook = outer.register_hook(after_outer)
 
 
 class BackwardHandle:
@@ -81,7 +93,7 @@ class BackwardHandle:
             current = self._pass()
             if current is None:
                 current = _Pass(self._finish)
-                torch.autograd.Variable._execution_engine.queue_callback(current)
+                current.wait_for_the_end()
                 self._pass = weakref.ref(current)
             return current
 
@@ -104,9 +116,7 @@ class BackwardHandle:
         param, state = self._params[index], self._optimizer.state
         group = {**self._optimizer.param_groups[self._groups[index]], "params": [param]}
 
-        def keep(_: int, new: dict[str, Any]) -> None:
-            state[param] = new
-
+        keep = partial(keep_state, state, [param])
         self._engines[index].step(
             Operands([group], [param], [grad], [state.get(param)], keep, lambda _: self._label(index)), {}
         )

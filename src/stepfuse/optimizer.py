@@ -93,11 +93,12 @@ class Optimizer(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self._runtime.refuse_in_backward_mode("add_param_group()")
+        if isinstance(param_group, dict) and self.param_groups and "max_grad_norm" in self.param_groups[0]:
+            # It may have changed since construction, as by a load.
+            param_group.setdefault("max_grad_norm", self.param_groups[0]["max_grad_norm"])
         super().add_param_group(param_group)
         try:
             groups = self.param_groups
-            if "max_grad_norm" in groups[0]:  # it may have come from a checkpoint
-                param_group.setdefault("max_grad_norm", groups[0]["max_grad_norm"])
             check_options(param_group)
             check_agreement([groups[0], param_group])
             self._runtime.check_peers(param_group)
@@ -225,7 +226,8 @@ class Optimizer(torch.optim.Optimizer):
         super().__setstate__(state)
         if not had_flag:
             del self.defaults["differentiable"]  # torch adds it, and new groups would get a key that the others lack
-        self._runtime.start(self.rule, self.defaults)
+        if not hasattr(self._runtime, "engine"):  # a shallow copy shares a runtime that is in use
+            self._runtime.start(self.rule, self.defaults)
 
 
 def _same(value: Any, default: Any) -> bool:

@@ -22,6 +22,8 @@ from stepfuse.storage.formats import Blocks, Plain
 from stepfuse.storage.rounding import Noise, flush_subnormal
 
 EMA, EMA_STEP, ROUNDING_STEP = "ema", "ema_step", "rounding_step"
+# A setting of the functional forms: how often the first parameter has been written to.
+VERSION = "<version>"
 GRAD_SCALE, FOUND_INF = "grad_scale", "found_inf"
 
 Choices = tuple[tuple[str, Hashable], ...]
@@ -186,11 +188,11 @@ class _Builder:
         return self.noise.draw()
 
     def noise_count(self) -> Value:
+        if self.given is not None and (not self.count_name or self.rule.state[self.count_name].optional):
+            # There is nowhere to keep a count, so what changes from step to step stands in for it.
+            return bitcast(cast(self.stored_grad, torch.float32), int32) + cast(getattr(self.hp, VERSION), int32)
         if self.count_name and self.count_name in self.entries:
             return self.load(self.count_name)
-        if self.given is not None:
-            # There is nowhere to keep a count, so the gradient stands in as what changes from step to step.
-            return bitcast(cast(self.stored_grad, torch.float32), int32)
         count = Plain(ROUNDING_STEP, self.form.scalars, Level.TENSOR)
         self.entries[ROUNDING_STEP] = Entry(count, Count(optional=True))
         advanced = cast(count.decode(), float64) + 1

@@ -34,8 +34,11 @@ def _label(groups: Sequence[Mapping[str, Any]], index: int) -> str:
     raise IndexError(index)
 
 
-def _keep(state: Any, params: Sequence[Tensor], index: int, new: dict[str, Any]) -> None:
-    state[params[index]] = new
+def keep_state(state: Any, params: Sequence[Tensor], index: int, new: dict[str, Any]) -> None:
+    """In place, since a caller may hold the dict."""
+    entries = state[params[index]]
+    entries.clear()
+    entries.update(new)
 
 
 def params_of(groups: Sequence[Mapping[str, Any]]) -> list[Tensor]:
@@ -47,14 +50,15 @@ def operands_of(optimizer: torch.optim.Optimizer) -> Operands:
     params = params_of(groups)
     grads = [param.grad for param in params]
     return Operands(
-        groups, params, grads, list(map(state.get, params)), partial(_keep, state, params), partial(_label, groups)
+        groups, params, grads, list(map(state.get, params)), partial(keep_state, state, params), partial(_label, groups)
     )
 
 
 class Runtime:
     def __init__(self, rule: Rule, defaults: Mapping[str, Any], peers: Any) -> None:
-        self.grad_norm = torch.zeros((), device="cpu")
-        self.skipped_steps = torch.zeros((), dtype=torch.int64, device="cpu")
+        with torch.inference_mode(False):
+            self.grad_norm = torch.zeros((), dtype=torch.float32, device="cpu")
+            self.skipped_steps = torch.zeros((), dtype=torch.int64, device="cpu")
         self.start(rule, defaults)
         self.peers = peers
 

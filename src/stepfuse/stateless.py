@@ -10,6 +10,7 @@ from torch import Tensor
 
 from stepfuse.graph.rule import Rule
 from stepfuse.plan.engine import Engine, Operands, engine_for, remembered_engine, scaler_numbers
+from stepfuse.rewrites import VERSION
 
 
 def _new_engine(rule: Rule, *keys: str) -> Engine:
@@ -18,8 +19,9 @@ def _new_engine(rule: Rule, *keys: str) -> Engine:
 
 def count_tensors(counts: Iterable[float], params: Sequence[Tensor]) -> Sequence[Tensor]:
     """Throwaway counts, for the functional forms that take none as tensors."""
-    device = params[0].device if params and params[0].is_cuda else "cpu"
-    return torch.tensor(list(counts), dtype=torch.float64, device="cpu").to(device, non_blocking=True).unbind()
+    on_gpu = bool(params) and params[0].is_cuda
+    host = torch.tensor(list(counts), dtype=torch.float64, device="cpu", pin_memory=on_gpu)
+    return (host.to(params[0].device, non_blocking=True) if on_gpu else host).unbind()
 
 
 @torch.compiler.disable
@@ -49,6 +51,7 @@ def step_lists(
             if column[index] is None and not (found_inf is not None and found_inf):
                 column[index] = new[key]
 
+    settings[VERSION] = 1.0 if params[0].is_inference() else params[0]._version + 1.0
     engine = remembered_engine(_new_engine, (rule, *settings), id(params[0]), len(params))
     # There is nowhere to keep a remainder, so 16-bit weights round stochastically.
     group = {**settings, "params": params, "master_bits": 16}

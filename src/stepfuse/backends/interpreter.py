@@ -70,6 +70,10 @@ def _compute(value: Node, args: list[Tensor]) -> Tensor:
             return args[0].cpu().double()  # Apple's GPUs have no float64, and only sums ask for it
         wraps = value.dtype is torch.int32 and args[0].is_floating_point()
         return (args[0].long() if wraps else args[0]).to(value.dtype)
+    if value.op == "where":
+        # Given a constant on the CPU, torch.where would wait for the device to take it.
+        pairs = zip(value.args, args, strict=True)
+        args = [args[0].new_full((), arg.attr, dtype=arg.dtype) if arg.op == "const" else each for arg, each in pairs]
     return _OPERATIONS[value.op](*args)
 
 

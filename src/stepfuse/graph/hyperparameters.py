@@ -29,13 +29,13 @@ _ZERO, _POSITIVE, _NEGATIVE = Kind.ZERO, Kind.POSITIVE, Kind.NEGATIVE
 
 
 def describe(value: Any) -> Hashable:
-    """The part of a setting that can select a kernel. Tensors count as positive, so none is ever read here."""
+    """The part of a setting that can select a kernel. Numeric tensors count as positive, so they need not be read."""
     if type(value) is float or (isinstance(value, Real) and not isinstance(value, bool)):
         return _ZERO if value == 0 else _NEGATIVE if value < 0 else _POSITIVE
     if value is None or isinstance(value, bool | str | torch.dtype):
         return value
     if isinstance(value, torch.Tensor):
-        return _POSITIVE if value.numel() == 1 else Kind.UNUSABLE
+        return Kind.UNUSABLE if value.numel() != 1 else bool(value) if value.dtype is torch.bool else _POSITIVE
     if isinstance(value, np.ndarray | np.bool_):
         return describe(value.tolist())
     if callable(value):

@@ -81,7 +81,6 @@ class Muon(Optimizer):
         master_bits: int = 32,
     ) -> None:
         check_non_negative(lr=lr, momentum=momentum, weight_decay=weight_decay)
-        _check_iteration(ns_coefficients, ns_steps, adjust_lr_fn)
         defaults = {
             "lr": lr,
             "weight_decay": weight_decay,
@@ -110,6 +109,9 @@ class Muon(Optimizer):
         if isinstance(param_group, dict) and not param_group.get("use_muon", True):
             param_group.setdefault("eps", _ADAMW_EPS)
             check_betas(param_group.get("betas", _ADAMW["betas"]))
+        elif isinstance(param_group, dict):
+            settings = self.defaults | param_group
+            _check_iteration(settings["ns_coefficients"], settings["ns_steps"], settings["adjust_lr_fn"])
         super().add_param_group(param_group)
 
     def check_param(self, param: Tensor, group: Mapping[str, Any]) -> str | None:

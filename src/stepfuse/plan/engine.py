@@ -30,7 +30,12 @@ from stepfuse.plan.state import adopt, conform
 from stepfuse.rewrites import FOUND_INF, GRAD_SCALE, ROUNDING_STEP, build_update
 
 _STATE_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
-_recipe = lru_cache(maxsize=4096)(make_recipe)
+
+
+@lru_cache(maxsize=4096)
+def _recipe(build: Build, situation: Situation, mesh_id: int) -> Recipe:
+    """Meshes of one layout compare equal even if their process groups differ, hence the id."""
+    return make_recipe(build, situation)
 
 
 @dataclass(slots=True)
@@ -148,22 +153,21 @@ class Engine:
             given = tuple(
                 (key, value.dtype.to_real()) for key, value in tensors if value.dtype.to_real() in _STATE_DTYPES
             )
-        return _recipe(
-            self._build, Situation(look, grad_look, Sharding.of(param), settings.choices, scalars, self._scaled, given)
-        )
+        sharding = Sharding.of(param)
+        situation = Situation(look, grad_look, sharding, settings.choices, scalars, self._scaled, given)
+        return _recipe(self._build, situation, id(sharding.mesh) if sharding else 0)
 
     def initials(self, settings: GroupSettings) -> dict[str, Any]:
         """What state may start from. As in torch, that is the constructor's values and the group's rate."""
         return {**self._fallbacks, "lr": settings.values.get("lr")}
 
-    def _new_plan(
-        self, operands: Operands, wanted: Callable[[Tensor], bool] | None
-    ) -> tuple[Plan, list[dict[str, Any] | None]]:
-        """A plan, and the states that it needs. Nothing of the operands is changed.
+    def _enlist(
+        self, operands: Operands, states: list[dict[str, Any] | None], wanted: Callable[[Tensor], bool] | None
+    ) -> tuple[list[Member], list[MeshSums]]:
+        """The parameters with a gradient or with state, so that gradients may come and go under one plan.
 
-        Its members are the parameters with a gradient or with state, so that gradients may come and go.
+        The states that they need are put in `states`. Nothing of the operands is changed.
         """
-        states = list(operands.states)
         chosen: list[tuple[int, Recipe, GroupSettings]] = []
         sharded: dict[Any, dict[int, Recipe]] = defaultdict(dict)
         initials = {settings: self.initials(settings) for settings in self._settings}
@@ -196,10 +200,7 @@ class Engine:
             )
             for at, (index, recipe, settings) in enumerate(chosen)
         ]
-        held = Held(members, operands.params, states, self._caller_owns_state)
-        values = self._settings[0].values
-        meshes = list(map(_mesh_sums, sharded.values()))
-        return Plan(members, held, meshes, values["max_grad_norm"] is not None, bool(values["differentiable"])), states
+        return members, list(map(_mesh_sums, sharded.values()))
 
     def _ready_state(
         self, param: Tensor, state: dict[str, Any], recipe: Recipe, initials: Mapping[str, Any]
@@ -210,16 +211,20 @@ class Engine:
             for tensor in (param, *ready.values()):
                 if isinstance(tensor, Tensor) and tensor.is_leaf and tensor.requires_grad:
                     raise Refusal("differentiable=True cannot write to a leaf that requires grad; step on clones")
-        if ready.keys() != state.keys() and is_capturing(recipe.situation.param.device):
-            raise Refusal("its state would be created inside a CUDA graph; call preinitialize() before the capture")
+        if is_capturing(recipe.situation.param.device) and any(new is not state.get(key) for key, new in ready.items()):
+            raise Refusal("its state would be created or converted inside a CUDA graph; call preinitialize() first")
         return ready
 
     def _replan(
         self, operands: Operands, wanted: Callable[[Tensor], bool] | None = None
     ) -> tuple[Plan, list[dict[str, Any] | None], Callable[[], None]]:
-        with torch.inference_mode(False), torch.set_grad_enabled(bool(self._settings[0].values["differentiable"])):
-            self.plan = None
-            self.plan, states = self._new_plan(operands, wanted)
+        self.plan, states, values = None, list(operands.states), self._settings[0].values
+        differentiable = bool(values["differentiable"])
+        with torch.inference_mode(False), torch.set_grad_enabled(differentiable):
+            members, meshes = self._enlist(operands, states, wanted)
+        # Outside that block, since a guard also records the thread's modes.
+        held = Held(members, operands.params, states, self._caller_owns_state)
+        self.plan = Plan(members, held, meshes, values["max_grad_norm"] is not None, differentiable)
 
         def commit() -> None:
             for index, (old, new) in enumerate(zip(operands.states, states, strict=True)):

@@ -64,13 +64,13 @@ class Held:
                 self._copied += [(member.places[spec.key], member, spec) for spec in unfit]
         self.has_copies = bool(self._copied)
 
-        # A guard also records the thread's dispatch modes, so it is made where it will be used.
-        self._guard: Any = None
+        tensors = self._fetch(params, states)
+        self._guard = guard_of(tensors)
         self._state_size = self._count_entries(states)
         self._checked: list[int] = []
         self.addresses = np.zeros(0, np.int64)
         self.moved = True
-        self._check(self._fetch(params, states))
+        self._check(tensors)
 
     def _fetch(self, params: Sequence[Tensor], states: Sequence[Any]) -> list[Tensor]:
         tensors = [*self._pick_params(params), *map(getitem, self._pick_states(states), self._keys)]
@@ -83,7 +83,6 @@ class Held:
         """This step's tensors, or None if the plan no longer describes them."""
         try:
             tensors = self._fetch(params, states)
-            self._guard = self._guard or guard_of(tensors)
             if not self._guard.check(*tensors) or self._count_entries(states) != self._state_size:
                 return None
             self._check(tensors)

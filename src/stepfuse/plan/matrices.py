@@ -48,30 +48,35 @@ class Stack:
                 self._known[each] = result.expand(
                     len(self._members), *level_shape(each.level, self._shape)
                 ).contiguous()
-                self._attach(each, self._known[each])
+                self._runner.attach_stack(each, self._members, self._known[each])
         for target in stage.stores:
             if target.op == "whole":
                 shape = len(self._members), *self._shape
                 self._exported[target] = torch.empty(shape, dtype=target.dtype, device=self._runner.device)
                 prefer_huge_pages(self._exported[target])
-                self._attach(target, self._exported[target])
+                self._runner.attach_stack(target, self._members, self._exported[target])
 
     def after_sweep(self, stage: Stage) -> None:
+        # Now rather than when they are needed, so that a function that raises does so before any write.
+        with torch.autocast(self._runner.device.type, enabled=False):
+            for value in list(self._exported):
+                self._known[value] = self._whole(value).contiguous()
+                self._runner.attach_stack(value, self._members, self._known[value])
         stores = stage.torch_stores
         for target, result in zip(stores, self._evaluate(list(stores.values())), strict=True):
             if stage.active.op != "const":
                 result = torch.where(self._fetch(stage.active), result, self._fetch(target))
             result = result.expand(len(self._members), *level_shape(target.level, self._shape))
-            torch._foreach_copy_([operands[target] for operands in self._operands], result.unbind())
-
-    def _attach(self, value: Node, stack: Tensor) -> None:
-        self._runner.attach_stack(value, self._members, stack)
+            targets = [operands[target] for operands in self._operands]
+            if result.requires_grad:  # autograd cannot follow the bulk copy
+                for each, part in zip(targets, result, strict=True):
+                    each.copy_(part)
+            else:
+                torch._foreach_copy_(targets, result.unbind())
 
     def _evaluate(self, roots: list[Node]) -> list[Tensor]:
         def is_input(value: Node) -> bool:
-            return (
-                value in self._known or value.level is Level.TENSOR or value.op in ("whole", "mean_square", "row_mean")
-            )
+            return value in self._known or value.level is Level.TENSOR or value.op in ("mean_square", "row_mean")
 
         return evaluate(roots, is_input, self._fetch)
 
@@ -82,8 +87,6 @@ class Stack:
             column = self._runner.column(value)
             picked = column[self._index.to(column.device, non_blocking=True)]
             return picked.to(value.dtype).to(self._runner.device).view(-1, *[1] * len(self._shape))
-        if value.op == "whole":
-            return self._whole(value)
         if value.op == "mean_square":
             self._square_sums = self._square_sums or self._sum_squares(value)
             return self._mean(self._square_sums[value.level].clone(), -1 if value.level is Level.ROW else -2)

@@ -19,10 +19,11 @@ from stepfuse.backends.tables import TableRunner
 from stepfuse.graph.nodes import BLOCK_SIZE, Node
 from stepfuse.graph.stages import Program
 
-DENSE_WARPS = 8
+DENSE_THREADS = 128
+_DENSE_WARPS = DENSE_THREADS // (64 if torch.version.hip else 32)
 _KEY_PROGRAMS = 64
 
-# A CUDA graph replays its uploads and launches for as long as it lives, and nothing says when that ends.
+# A CUDA graph uses a runner's tables for as long as it lives, and nothing says when that ends.
 _captured: list[object] = []
 
 
@@ -41,6 +42,7 @@ class GpuRunner(TableRunner):
     def __init__(self, program: Program, extents: Sequence[Extent], device: torch.device, sparse: bool) -> None:
         super().__init__(program, extents, device, sparse)
         self._kernels: ModuleType | None = None
+        self._set_up_in_graph = False
         self._uploaded: tuple[Tensor, Tensor] | None = None
         # Numbers that live on a device, by their place in the table. They are copied there, never read here.
         self._own_tensors: list[tuple[int | slice, int, Tensor]] = []
@@ -57,19 +59,21 @@ class GpuRunner(TableRunner):
         host = torch.from_numpy(array)
         if self.device.type == "cpu":  # Triton's interpreter
             return host.clone()
-        host = host.pin_memory()
-        copy = host.to(self.device, non_blocking=True)
-        if is_capturing(self.device):
-            _captured.append((self, host, copy))
-        return copy
+        return host.pin_memory().to(self.device, non_blocking=True)
 
     def _launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, warps: int = 1) -> None:
         with torch.cuda.device(self.device if self.device.type == "cuda" else -1):
             kernel[grid](*args, num_warps=warps, enable_fp_fusion=True)
 
     def compile(self) -> None:
-        if self._kernels is not None:
-            return
+        capturing = is_capturing(self.device)
+        if self._kernels is None:
+            self._set_up()
+            self._set_up_in_graph = capturing
+        if capturing:
+            _captured.append((self._work, self._walk))
+
+    def _set_up(self) -> None:
         kernels = _kernels(self.program, self.sparse)
         self._helpers = load_module(helpers.SOURCE, "triton")
         self._work = torch.zeros(len(self.extents), self.layout.work_width, dtype=torch.float64, device=self.device)
@@ -147,7 +151,7 @@ class GpuRunner(TableRunner):
         self, kernels: ModuleType | None, stage: int, chunks: int, table: Tensor, partials: Tensor
     ) -> None:
         arguments = table, self._work, partials, *self._walk
-        self._launch(getattr(kernels, f"sweep{stage}"), (chunks,), *arguments, warps=1 if self.sparse else DENSE_WARPS)
+        self._launch(getattr(kernels, f"sweep{stage}"), (chunks,), *arguments, warps=1 if self.sparse else _DENSE_WARPS)
         if sums := self.program.stages[stage].sums:
             shape = self.layout.table_width, self.layout.work_width, self.program.columns[sums[0]], len(sums)
             grid = len(self.extents) if kernels is self._kernels else 0, len(sums)
@@ -162,3 +166,5 @@ class GpuRunner(TableRunner):
         super().release()
         self._uploaded = None
         self._shared_tensors.clear()
+        if self._set_up_in_graph:  # its uploads were only recorded, so no other step may rely on them
+            self._kernels = None

@@ -11,7 +11,8 @@ from stepfuse.backends.printer import Printer, literal, type_name
 from stepfuse.graph.nodes import BLOCK_SIZE, Level, Node
 from stepfuse.graph.stages import Program, Stage
 
-CHUNK_SIZE = 4096
+# A program loops over its chunk in tiles. Larger tiles spill registers, and smaller ones lose 16-byte accesses.
+CHUNK_SIZE, _TILE, _UNALIGNED_TILE = 8192, 1024, 512
 # A sparse key is the tensor's index above this many bits of row id.
 ID_BITS = 40
 # How many numbers of a row's duplicates are loaded at a time.
@@ -151,21 +152,36 @@ class _GpuPrinter(Printer):
         aligned = f"(({' | '.join(map(self.address, vectors))}) & 15) == 0"
         if self.layout.by_segment:
             self.emit(f"width = {self.field('width')}", f"blocks = (width + {BLOCK_SIZE - 1}) // {BLOCK_SIZE}")
-            self.emit(f"segment = start // {BLOCK_SIZE} + tl.arange(0, {CHUNK_SIZE // BLOCK_SIZE})[:, None]")
-            self.emit("line = segment // blocks", "block = segment - line * blocks", "lines = line < size // width")
-            self.emit(f"column = block * {BLOCK_SIZE} + tl.arange(0, {BLOCK_SIZE})[None, :]")
+            self.emit(
+                "height = size // width", f"stop = tl.minimum(start + {CHUNK_SIZE}, height * blocks * {BLOCK_SIZE})"
+            )
             bound, even = "width", "width % 16 == 0"
-            places = ("i = line * bound + column", "mask = lines & (column < bound)")
         else:
-            bound, even = "size", f"(size % 16 == 0) | (start + {CHUNK_SIZE} <= size)"
-            places = (f"i = start + tl.arange(0, {CHUNK_SIZE})", "mask = i < bound")
+            self.emit(f"stop = tl.minimum(start + {CHUNK_SIZE}, size)")
+            bound, even = "stop", "stop % 16 == 0"
         with self.block(f"if ({aligned}) & ({even}):"):
             self.emit(*(f"{self.pointer_name(each)} = tl.multiple_of({self.pointer(each)}, 16)" for each in vectors))
-            self.emit(f"bound = {bound} // 16 * 16", *places)
-            self.elements(stage)
+            self.tiles(stage, f"{bound} // 16 * 16", _TILE)
         with self.block("else:"):
-            self.emit(f"bound = {bound}", *places)
+            self.tiles(stage, bound, _UNALIGNED_TILE)
+
+    def tiles(self, stage: Stage, bound: str, size: int) -> None:
+        self.emit(f"bound = {bound}", "tile = start")
+        with self.block("while tile < stop:"):
+            if self.layout.by_segment:
+                # 64-bit division is slow, and a tensor has fewer than 2**31 segments.
+                self.emit(
+                    f"segment = (tile // {BLOCK_SIZE}).to(tl.int32) + tl.arange(0, {size // BLOCK_SIZE})[:, None]"
+                )
+                self.emit("line = (segment // blocks.to(tl.int32)).to(tl.int64)", "block = segment - line * blocks")
+                self.emit(
+                    f"column = block * {BLOCK_SIZE} + tl.arange(0, {BLOCK_SIZE})[None, :]", "lines = line < height"
+                )
+                self.emit("i = line * bound + column", "mask = lines & (column < bound)")
+            else:
+                self.emit(f"i = tile + tl.arange(0, {size})", "mask = i < bound")
             self.elements(stage)
+            self.emit(f"tile += {size}")
 
     def sparse_walk(self, stage: Stage) -> None:
         assert self.grad is not None
