@@ -107,7 +107,11 @@ def awkward():
             "LoRA",
             contenders={key: partial(group_per_parameter, cls) for key, cls in classes.items()},
         )
-        yield race(", a changing quarter", "512 experts", gradients=some_experts)
+        # torch's fused SGD raises when a gradient first arrives late.
+        able = {
+            key: each for key, each in contenders(name, **settings).items() if (name, key) != ("SGD", "torch fused")
+        }
+        yield race(", a changing quarter", "512 experts", gradients=some_experts, contenders=able)
         yield race(", one thread", "ResNet-50", threads=1)
         yield race(", channels_last", "ResNet-50", memory_format=torch.channels_last)
         # torch's fused kernels give wrong results when layouts differ.

@@ -11,7 +11,7 @@ from transformers import GPT2Config, GPT2LMHeadModel
 import stepfuse
 
 LENGTH, BATCH = 64, 16
-RATES = (1e-3, 3e-3, 1e-2)
+RATES = (1e-3, 3e-3, 1e-2, 3e-2)
 OPTIMIZERS = {
     "AdamW": lambda model, lr: stepfuse.AdamW(model.parameters(), lr, weight_decay=0.1),
     "Muon": lambda model, lr: stepfuse.Muon(stepfuse.muon_groups(model), lr, adjust_lr_fn="match_rms_adamw"),

@@ -73,13 +73,13 @@ def compiled(kernel, target, warps):
 
 def main(target_name):
     target, count = TARGETS[target_name], 0
-    fixed = load_module(helpers.SOURCE, "triton")
+    fixed = load_module(helpers.SOURCE)
     for kernel in (fixed.add_partials, fixed.make_keys):
         compiled(kernel, target, 4)
     wide = r"{}\.global[\w.:]*\.(v4\.[bf]32|v2\.[bf]64)" if target.backend == "cuda" else r"global_{}_dwordx4"
     load, store = ("ld", "st") if target.backend == "cuda" else ("load", "store")
     for program, sparse in dict.fromkeys(every_program()):
-        module = load_module(gpu_source(program, sparse), "triton")
+        module = load_module(gpu_source(program, sparse))
         for index, stage in enumerate(program.stages):
             compiled(getattr(module, f"prologue{index}"), target, 1)
             code = compiled(

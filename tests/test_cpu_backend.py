@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import stepfuse
-from stepfuse.backends.cpu import threads
+from stepfuse.backends.cpu import native, threads
 
 from catalogue import BY_NAME, every_case
 from harness import (
@@ -38,7 +38,7 @@ def test_the_cache_survives_a_race_and_damage_and_needs_no_compiler(tmp_path):
     environment = {"STEPFUSE_CACHE_DIR": str(tmp_path), "PATH": ""}
     for process in [start_python(TRAIN, **environment) for _ in range(4)]:
         finish(process)
-    (machine_code,) = tmp_path.rglob("*.nbc")
+    (machine_code,) = tmp_path.rglob("*.bin")
     written = machine_code.stat().st_mtime_ns
     run_python(TRAIN, **environment)
     assert machine_code.stat().st_mtime_ns == written
@@ -96,8 +96,8 @@ def test_optimizers_on_separate_threads(openmp, monkeypatch):
 def test_kernels_are_vectorised_and_stay_in_float32(case):
     source = case.make(make_params([(4, 4)])).explain(code=True)
     namespace = {"__name__": __name__}
-    exec(source[source.index("import numpy") :].replace("cache=True", "cache=False"), namespace)
-    code = namespace["kernel"].inspect_llvm()
+    exec(source[source.index("import numpy") :], namespace)
+    code = native.compile_function(namespace["kernel"], case.name).inspect_llvm()
     assert "store <16 x float>" in code
     assert ("<16 x double>" in code) == (case.name in ("LARS", "LAMB", "Adafactor"))  # only sums are wide
     assert not re.search(r"fptrunc[\w ]* <16 x double>", code)

@@ -42,13 +42,13 @@ def test_schedulers_give_torchs_result_and_compile_nothing(case, name):
     twins = Twins(case, make_params())
     schedulers = [SCHEDULERS[name](optimizer) for optimizer in (twins.ours, twins.oracle)]
     twins.ours.preinitialize()
-    compiled = native.compile_kernel.cache_info().misses
+    compiled = native._loaded.cache_info().misses
     for _ in range(8):
         twins.step()
         for scheduler in schedulers:
             scheduler.step(*[1.0] * (name == "ReduceLROnPlateau"))
     twins.check()
-    assert native.compile_kernel.cache_info().misses == compiled
+    assert native._loaded.cache_info().misses == compiled
 
 
 @every_case

@@ -1,22 +1,21 @@
-"""Generated modules on disk, where the compilers keep their machine code beside them."""
+"""Generated modules on disk, each in a folder of its own."""
 
 from __future__ import annotations
 
 import hashlib
-import importlib.util
 import os
-import shutil
 import sys
 import tempfile
-import threading
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from types import ModuleType
+from typing import TypeVar
 
 from filelock import FileLock
 from platformdirs import user_cache_path
 
-_importing = threading.RLock()
+T = TypeVar("T")
 
 
 @cache
@@ -24,44 +23,33 @@ def _private_folder() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(prefix="stepfuse-")
 
 
-def load_module(source: str, stamp: str) -> ModuleType:
-    """Import `source`. `stamp` names everything else that its machine code depends on."""
-    name = "stepfuse_kernel_" + hashlib.sha256((stamp + source).encode()).hexdigest()[:24]
-    with _importing:
-        if name not in sys.modules:
-            try:
-                _import_under(Path(os.environ.get("STEPFUSE_CACHE_DIR") or user_cache_path("stepfuse")), name, source)
-            except OSError:
-                _import_under(Path(_private_folder().name), name, source)
-        return sys.modules[name]
+def in_cache_folder(key: str, work: Callable[[Path], T]) -> T:
+    """Call `work` with the folder for `key`, which no other thread or process uses meanwhile."""
+    name = "kernel_" + hashlib.sha256(key.encode()).hexdigest()[:24]
+
+    def under(root: Path) -> T:
+        root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with FileLock(root / f"{name}.lock"):
+            (root / name).mkdir(exist_ok=True)
+            return work(root / name)
+
+    try:
+        return under(Path(os.environ.get("STEPFUSE_CACHE_DIR") or user_cache_path("stepfuse")))
+    except OSError:
+        return under(Path(_private_folder().name))
 
 
-def _import_under(root: Path, name: str, source: str) -> None:
-    root.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with FileLock(root / f"{name}.lock"):
-        folder = root / name
-        was_cached = folder.exists()
-        try:
-            _import(folder, name, source)
-        except Exception:
-            if not was_cached:
-                raise
-            # Damaged cache files fail in many ways, and all have one cure.
-            shutil.rmtree(folder)
-            _import(folder, name, source)
-
-
-def _import(folder: Path, name: str, source: str) -> None:
-    folder.mkdir(exist_ok=True)
+def import_source(source: str, folder: Path) -> ModuleType:
+    """Through a file, since Triton reads a kernel's text and tracebacks show it."""
     path = folder / "kernel.py"
-    # Numba drops its cache when the file's time changes, so an intact file is left alone.
     if not path.exists() or path.read_bytes() != source.encode():
         path.write_bytes(source.encode())
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec is not None
-    sys.modules[name] = module = importlib.util.module_from_spec(spec)
-    try:
-        exec(compile(source, path, "exec"), module.__dict__)
-    except BaseException:
-        del sys.modules[name]
-        raise
+    module = sys.modules[f"stepfuse_{folder.name}"] = ModuleType(f"stepfuse_{folder.name}")
+    module.__file__ = str(path)
+    exec(compile(source, path, "exec"), module.__dict__)
+    return module
+
+
+@cache
+def load_module(source: str) -> ModuleType:
+    return in_cache_folder(source, lambda folder: import_source(source, folder))

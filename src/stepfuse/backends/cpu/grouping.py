@@ -27,14 +27,13 @@ def _fetches(words: Mapping[str, int], *names: str) -> str:
 
 
 _SOURCE = f"""\
-from numba import cfunc, int32, int64
+from numba import int32, int64
 
 from stepfuse.backends.cpu.lanes import read, take_ticket, write
 
 GOLDEN = {0x9E3779B97F4A7C15 - 2**64}
 
 
-@cfunc("void(int64)", cache=True, error_model="numpy")
 def deal(job):
 {_fetches({name: at for at, name in enumerate(_DEAL)}, *_DEAL)}
     at = 0
@@ -65,7 +64,6 @@ def deal(job):
         at += 1
 
 
-@cfunc("void(int64)", cache=True, error_model="numpy")
 def link(job):
 {_fetches(JOB, "chunks", "bounds", "counts", "ids", "links", "heads", "slots")}
     while True:

@@ -17,7 +17,7 @@ _HALVES = (torch.bfloat16, torch.float16)
 
 _HEADER = """\
 import numpy as np
-from numba import boolean, cfunc, float32, float64, int8, int16, int32, int64, uint8
+from numba import boolean, float32, float64, int8, int16, int32, int64, uint8
 from numpy import inf, nan
 
 from stepfuse.backends.cpu.lanes import *
@@ -83,7 +83,6 @@ class _CpuPrinter(Printer):
         )
 
     def kernel(self) -> None:
-        self.emit('@cfunc("void(int64)", cache=True, error_model="numpy")')
         with self.block("def kernel(job):"):
             self.fetch("phase", "tensors", "chunks", "table", "numbers", "work", "owners", "partials")
             if self.sparse:

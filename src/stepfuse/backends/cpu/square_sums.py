@@ -22,12 +22,11 @@ _FEWEST_ROWS, _BAND_ELEMENTS = 64, 1 << 17
 def _source(stored: torch.dtype, summed: torch.dtype) -> str:
     kind, size = carrier(summed), summed.itemsize
     return f"""\
-from numba import cfunc, float32, float64, int16, int64
+from numba import float32, float64, int16, int64
 
 from stepfuse.backends.cpu.lanes import *
 
 
-@cfunc("void(int64)", cache=True, error_model="numpy")
 def kernel(job):
     tasks, bands, band_rows = read(job, 1, int64), read(job, 2, int64), read(job, 3, int64)
     rows, width = read(job, 4, int64), read(job, 5, int64)

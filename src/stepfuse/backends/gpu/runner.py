@@ -33,7 +33,7 @@ def is_capturing(device: torch.device) -> bool:
 
 @cache
 def _kernels(program: Program, sparse: bool) -> ModuleType:
-    return load_module(gpu_source(program, sparse), "triton")
+    return load_module(gpu_source(program, sparse))
 
 
 class GpuRunner(TableRunner):
@@ -75,7 +75,7 @@ class GpuRunner(TableRunner):
 
     def _set_up(self) -> None:
         kernels = _kernels(self.program, self.sparse)
-        self._helpers = load_module(helpers.SOURCE, "triton")
+        self._helpers = load_module(helpers.SOURCE)
         self._work = torch.zeros(len(self.extents), self.layout.work_width, dtype=torch.float64, device=self.device)
         words = self._work.view(torch.int64)
         if self.sparse:
