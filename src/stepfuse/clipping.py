@@ -6,6 +6,7 @@ import math
 import warnings
 from collections.abc import Generator, Iterable
 from functools import cache
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -19,7 +20,10 @@ from stepfuse.graph.vocabulary import sqrt, square_sum
 from stepfuse.plan.engine import Engine, Operands, remembered_engine
 from stepfuse.plan.shards import Sharding, is_dtensor, local, placed_like
 from stepfuse.rewrites import Choices, Form, Update, clip_factor, shared
+from stepfuse.storage.choice import working_dtype
 from stepfuse.storage.formats import Nearest, Plain
+
+_is_sparse = attrgetter("is_sparse")
 
 
 @cache
@@ -39,28 +43,62 @@ def _new_engine() -> Engine:
     return Engine(_build, {"max_norm": 1.0, "error_if_nonfinite": False})
 
 
-def _separate_gradients(params: list[Tensor]) -> list[Any]:
-    """The gradients, each in memory of its own and placed like its parameter, so that each is scaled once."""
-    grads = [param.grad for param in params]
-    seen = set()
+def _are_ordinary(grads: list[Any]) -> bool:
+    """Whether all are dense, local and in memory of their own."""
+    if set(map(type, grads)) != {Tensor} or any(map(_is_sparse, grads)):
+        return False
+    return len(set(map(Tensor.data_ptr, grads))) == len(grads)
+
+
+@torch.no_grad()
+def _separate(params: list[Tensor]) -> list[Any]:
+    """Give each gradient memory of its own and its parameter's placements, so that it is scaled once, in place."""
+    grads, seen = [param.grad for param in params], set()
     for index, grad in enumerate(grads):
-        if type(grad) is not Tensor:
-            if is_dtensor(grad):
-                params[index].grad = grads[index] = placed_like(grad, params[index])
-        elif not grad.is_sparse:
+        if is_dtensor(grad):
+            params[index].grad = grads[index] = placed_like(grad, params[index])
+        elif type(grad) is Tensor and not grad.is_sparse:
             if (address := grad.data_ptr()) in seen and address:
                 params[index].grad = grads[index] = grad.clone()
             seen.add(address)
     return grads
 
 
-def _check_finite(norm: Tensor, norm_type: float) -> None:
-    if not norm.isfinite():
-        raise RuntimeError(f"The total norm of order {norm_type} for gradients from `parameters` is non-finite")
+def _fused_norm(params: list[Tensor], grads: list[Any], first: Tensor, max_norm: float, strict: bool) -> Tensor:
+    """Clip the dense gradients, and return the 2-norm of all."""
+    # The engine takes a global norm whenever max_grad_norm is set.
+    group = {"params": params, "max_grad_norm": 1.0, "max_norm": max_norm, "error_if_nonfinite": strict}
+    operands = Operands([group], params, grads, [None] * len(params), lambda *_: None, "parameters[{}]".format)
+    squares = remembered_engine(_new_engine, (), id(params[0]), len(params)).step(operands, {})
+    dtype = working_dtype(first.dtype.to_real())
+    if isinstance(squares, Tensor):
+        return squares.sqrt().to(first.device, dtype)
+    return torch.tensor(math.sqrt(squares or 0.0), dtype=dtype, device=first.device)
+
+
+@torch.no_grad()
+def _other_norm(grads: list[Any], norm_type: float, foreach: bool | None) -> Tensor:
+    # Shards are gathered, since torch has no maximum over an empty one.
+    wholes = (grad.full_tensor() if is_dtensor(grad) else grad for grad in grads)
+    entries = (whole.coalesce().values() if whole.is_sparse else whole for whole in wholes)
+    return torch.nn.utils.get_total_norm([each for each in entries if each.numel()], norm_type, foreach=foreach)
+
+
+@torch.no_grad()
+def _scale(params: list[Any], factor: Tensor) -> None:
+    for param in params:
+        grad = param.grad
+        if grad.is_sparse:
+            # A new tensor, since the values may be expanded or belong to the batch.
+            values = grad._values() * factor.to(grad.device)
+            param.grad = torch.sparse_coo_tensor(
+                grad._indices(), values, grad.shape, is_coalesced=grad.is_coalesced(), check_invariants=False
+            )
+        else:
+            local(grad).mul_(factor.to(grad.device))
 
 
 @torch.compiler.disable
-@torch.no_grad()
 def clip_grad_norm_(
     parameters: Tensor | Iterable[Tensor],
     max_norm: float,
@@ -68,65 +106,34 @@ def clip_grad_norm_(
     error_if_nonfinite: bool = False,
     foreach: bool | None = None,
 ) -> Tensor:
-    """`torch.nn.utils.clip_grad_norm_`, fused for the 2-norm. It sums in float64 and takes sparse gradients.
+    """`torch.nn.utils.clip_grad_norm_`, fused for the 2-norm, which it sums in float64. It takes sparse gradients.
 
-    Returns the norm before clipping, in at least float32.
+    Returns the norm before clipping.
     """
-    listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-    if not listed and isinstance(parameters, Generator):
-        warnings.warn("`parameters` is an empty generator, no gradient clipping will occur.", stacklevel=4)
+    params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    if not params and isinstance(parameters, Generator):
+        warnings.warn("`parameters` is an empty generator, no gradient clipping will occur.", stacklevel=3)
     max_norm, norm_type = float(max_norm), float(norm_type)
     if not max_norm >= 0:
         raise ValueError(f"max_norm must not be negative, and is {max_norm}")
-    params = list({id(param): param for param in listed}.values())
-    grads = _separate_gradients(params)
-    first = next((grad for grad in grads if grad is not None), None)
-    if first is None:
+    grads = [param.grad for param in params]
+    present = [grad for grad in grads if grad is not None]
+    if not present:
         return torch.tensor(0.0)
+    ordinary = _are_ordinary(present)
+    if not ordinary:
+        params = list({id(param): param for param in params}.values())
+        grads = _separate(params)
 
     if norm_type == 2:
-        group = {
-            "params": params,
-            "max_grad_norm": 1.0,
-            "max_norm": max_norm,
-            "error_if_nonfinite": bool(error_if_nonfinite),
-        }
-        operands = Operands([group], params, grads, [None] * len(params), lambda *_: None, "parameters[{}]".format)
-        squares = remembered_engine(_new_engine, (), id(params[0]), len(params)).step(operands, {})
-        norm = (
-            torch.as_tensor(squares, dtype=torch.float64)
-            .sqrt()
-            .to(torch.promote_types(first.dtype.to_real(), torch.float32))
-        )
-        unscaled = [index for index, grad in enumerate(grads) if grad is not None and grad.is_sparse]
+        norm = _fused_norm(params, grads, present[0], max_norm, bool(error_if_nonfinite))
+        unscaled = [] if ordinary else [param for param in params if param.grad is not None and param.grad.is_sparse]
     else:
-        unscaled = [index for index, grad in enumerate(grads) if grad is not None]
-        entries = [_entries(grads[index]) for index in unscaled]
-        norm = torch.nn.utils.get_total_norm([each for each in entries if each.numel()], norm_type, foreach=foreach)
-    if error_if_nonfinite:
-        _check_finite(norm, norm_type)
+        unscaled = [param for param in params if param.grad is not None]
+        norm = _other_norm([param.grad for param in unscaled], norm_type, foreach)
+    if error_if_nonfinite and not norm.isfinite():
+        raise RuntimeError(f"The total norm of order {norm_type} for gradients from `parameters` is non-finite")
     if unscaled:
-        factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
-        for index in unscaled:
-            _scale(params[index], factor.to(grads[index].device))
-    norm = norm.to(first.device)
-    sharding = Sharding.of(first)
+        _scale(unscaled, (max_norm / (norm + 1e-6)).clamp(max=1.0))
+    sharding = None if ordinary else Sharding.of(present[0])
     return sharding.replicated(()).wrap(norm) if sharding else norm
-
-
-def _scale(param: Any, factor: Tensor) -> None:
-    grad = param.grad
-    if grad.is_sparse:
-        # A new tensor, since the values may be expanded or belong to the batch.
-        values = grad._values() * factor
-        param.grad = torch.sparse_coo_tensor(
-            grad._indices(), values, grad.shape, is_coalesced=grad.is_coalesced(), check_invariants=False
-        )
-    else:
-        local(grad).mul_(factor)
-
-
-def _entries(grad: Any) -> Tensor:
-    # torch has no maximum over an empty shard.
-    whole = grad.full_tensor() if is_dtensor(grad) else grad
-    return whole.coalesce().values() if whole.is_sparse else whole

@@ -16,7 +16,7 @@ import torch
 from tqdm import tqdm
 
 import stepfuse
-from stepfuse.bench.harness import OURS, Race, Result, run
+from stepfuse.bench.harness import OURS, STREAMING, Race, Result, run
 
 
 def machine(device: str) -> dict[str, object]:
@@ -30,15 +30,19 @@ def machine(device: str) -> dict[str, object]:
 
 
 def table(results: Sequence[Result]) -> str:
-    rows = [["work", "model", "stepfuse ms", "first step ms", "GB/s", "best peer", "peer ms", "speed-up"]]
+    rows = [
+        ["work", "model", "stepfuse ms", "first step ms", "GB/s", "of streaming", "best peer", "peer ms", "speed-up"]
+    ]
     for result in results:
         times, rate = result.milliseconds, result.gigabytes_per_second
         ours = f"{times[OURS]:.4g}", f"{result.first_step_milliseconds[OURS]:.0f}", f"{rate:.0f}" if rate else ""
+        share = f"{times[STREAMING] / times[OURS]:.0%}" if STREAMING in times else ""
         rows.append(
             [
                 result.work,
                 result.model,
                 *ours,
+                share,
                 result.best_peer,
                 f"{times[result.best_peer]:.4g}",
                 f"{result.speedup:.2f}x",

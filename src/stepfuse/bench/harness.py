@@ -20,6 +20,7 @@ Contender = Callable[[list[Tensor]], Step]
 Gradients = Callable[[list[Tensor]], Sequence[Tensor | None]]
 
 OURS = "stepfuse"
+STREAMING = "streaming the same bytes"
 _ROUNDS, _WARM_UP_STEPS, _SECONDS_PER_TURN = 5, 2, 0.03
 _GRADIENT_SETS = 2
 

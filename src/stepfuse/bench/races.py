@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 import stepfuse
-from stepfuse.bench.harness import OURS, Contender, Race, Step
+from stepfuse.bench.harness import OURS, STREAMING, Contender, Race, Step
 from stepfuse.bench.models import MODELS
 
 # Settings, and the bytes that a float32 step reads and writes per parameter.
@@ -58,21 +59,23 @@ def contenders(name: str, ours: dict[str, Any] | None = None, **settings: Any) -
     return {label: stepping(cls) for label, cls in constructors.items()}
 
 
-def _streaming(params: list[Tensor]) -> Step:
-    """Two reads and a write per element with no arithmetic to speak of: about the best that memory allows."""
-    a, b = (params[0].new_ones(sum(param.numel() for param in params) * 7 // 3) for _ in range(2))
-    return lambda: a.add_(b)
+def _streaming(size: int, params: list[Tensor]) -> Step:
+    """Move `size` bytes per parameter with no arithmetic to speak of: about the best that memory allows."""
+    is_gpu = params[0].is_cuda
+    length = sum(param.numel() for param in params) * size // (8 if is_gpu else 12)
+    a, b = params[0].new_ones(length), params[0].new_ones(length)
+    # A CPU's copy reads its destination too, so there an in-place sum is the fair measure.
+    return partial(a.copy_ if is_gpu else a.add_, b)
 
 
 def rule_race(name: str, model: str) -> Race:
     settings, size = RULES[name]
-    race = Race(name, model, MODELS[model], contenders(name, **settings), bytes_per_parameter=size)
+    yardsticks: dict[str, Contender] = {STREAMING: partial(_streaming, size)}
     if name in ("Adadelta", "NAdam"):
-        race.yardsticks = {
-            "torch fused AdamW": stepping(torch.optim.AdamW, fused=True),
-            "a.add_(b), same bytes": _streaming,
-        }
-    return race
+        yardsticks["torch fused AdamW"] = stepping(torch.optim.AdamW, fused=True)
+    return Race(
+        name, model, MODELS[model], contenders(name, **settings), bytes_per_parameter=size, yardsticks=yardsticks
+    )
 
 
 def rules(names: Sequence[str] = IN_TORCH, models: Sequence[str] = USUAL_MODELS) -> Iterator[Race]:
@@ -138,14 +141,15 @@ def whole_update(models: Sequence[str] = USUAL_MODELS) -> Iterator[Race]:
     for model in models:
         both = {OURS: stepping(stepfuse.AdamW, max_grad_norm=1.0, ema_decay=0.999), "torch fused": _torch_whole_update}
         yield Race("clip + AdamW + EMA", model, MODELS[model], both, bytes_per_parameter=40)
-    for model in models:
-        limit = [1.0]
-        clippers: dict[str, Contender] = {OURS: partial(_clipping, stepfuse.clip_grad_norm_, limit)}
-        for mode in ("loop", "foreach"):
-            clippers[f"torch {mode}"] = partial(
-                _clipping, torch.nn.utils.clip_grad_norm_, limit, foreach=mode == "foreach"
-            )
-        yield Race("clip_grad_norm_", model, MODELS[model], clippers, bytes_per_parameter=12, moves_weights=False)
+    for work, start, size in (("clip_grad_norm_", 1.0, 12), ("clip_grad_norm_, within the limit", math.inf, 4)):
+        for model in models:
+            limit = [start]
+            clippers: dict[str, Contender] = {OURS: partial(_clipping, stepfuse.clip_grad_norm_, limit)}
+            for mode in ("loop", "foreach"):
+                clippers[f"torch {mode}"] = partial(
+                    _clipping, torch.nn.utils.clip_grad_norm_, limit, foreach=mode == "foreach"
+                )
+            yield Race(work, model, MODELS[model], clippers, bytes_per_parameter=size, moves_weights=False)
 
 
 def precision(models: Sequence[str] = USUAL_MODELS[1:]) -> Iterator[Race]:

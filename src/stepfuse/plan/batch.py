@@ -34,8 +34,10 @@ class Member(NamedTuple):
 
 
 class Batch:
-    def __init__(self, program: Program, members: Sequence[Member]) -> None:
+    def __init__(self, program: Program, members: Sequence[Member], reads_ahead: bool) -> None:
+        """With `reads_ahead`, all stages but the last run before any batch writes."""
         self.program, self.members = program, members
+        self.writing_stages = range(len(program.stages) - 1 if reads_ahead else 0, len(program.stages))
         first = members[0].recipe
         groups = {settings: row for row, settings in enumerate(dict.fromkeys(member.settings for member in members))}
         self._values = [settings.values for settings in groups]

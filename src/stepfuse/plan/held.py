@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from operator import getitem, itemgetter
 from typing import Any
 
@@ -10,12 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stepfuse.backends.tables import TableRunner
 from stepfuse.graph.nodes import PARAM
 from stepfuse.plan.batch import Member
 from stepfuse.plan.memory import Refusal, check_storage, find_overlap, guard_of
 from stepfuse.plan.recipe import Spec
-from stepfuse.plan.shards import local
 from stepfuse.plan.state import fits
 
 address_of = Tensor.data_ptr
@@ -28,6 +27,7 @@ def picker(indices: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
     return itemgetter(slice(indices[0], indices[0] + 1) if indices else slice(0))
 
 
+@cache
 def _name(key: str) -> str:
     return "the parameter" if key == PARAM else f"state {key!r}"
 
@@ -38,16 +38,18 @@ class Held:
     def __init__(
         self, members: Sequence[Member], params: Sequence[Tensor], states: Sequence[Any], caller_owns_state: bool
     ) -> None:
-        self._places = sorted(
-            ((at, member, key) for member in members for key, at in member.places.items()), key=itemgetter(0)
-        )
+        # For each tensor of the list, its member and its key.
+        self._owners = [*members, *(member for member in members for _ in member.recipe.tensor_specs)]
+        self._state_keys = [spec.key for member in members for spec in member.recipe.tensor_specs]
+        self._keys = [PARAM] * len(members) + self._state_keys
         self._pick_params = picker([member.number for member in members])
-        self._pick_states = picker([member.number for _, member, _ in self._places[len(members) :]])
-        self._keys = [key for _, _, key in self._places[len(members) :]]
+        self._pick_states = picker([member.number for member in self._owners[len(members) :]])
         self._is_sharded = any(member.recipe.situation.sharding for member in members)
-        self._is_fused = [issubclass(member.recipe.backend, TableRunner) for _, member, _ in self._places]
+        self._is_fused = [member.recipe.reason is None for member in self._owners]
         self._all_fused = all(self._is_fused)
-        self._written = [at for at, member, _ in self._places if self._is_fused[at] and member.recipe.update.weight]
+        self._written = [
+            at for at, member in enumerate(self._owners) if self._is_fused[at] and member.recipe.update.weight
+        ]
 
         # Tensors in a layout that the kernel does not walk are copied out and back.
         self._copied: list[tuple[int, Member, Spec]] = []
@@ -73,8 +75,8 @@ class Held:
         self._check(tensors)
 
     def _fetch(self, params: Sequence[Tensor], states: Sequence[Any]) -> list[Tensor]:
-        tensors = [*self._pick_params(params), *map(getitem, self._pick_states(states), self._keys)]
-        return list(map(local, tensors)) if self._is_sharded else tensors
+        tensors = [*self._pick_params(params), *map(getitem, self._pick_states(states), self._state_keys)]
+        return [getattr(each, "_local_tensor", each) for each in tensors] if self._is_sharded else tensors
 
     def _count_entries(self, states: Sequence[Any]) -> int:
         return sum(map(len, filter(None, states)))
@@ -100,10 +102,12 @@ class Held:
             addresses = [
                 address_of(tensor) if fused else 0 for tensor, fused in zip(tensors, self._is_fused, strict=True)
             ]
-        for at, member, key in self._places:
-            check_storage(tensors[at], _name(key), member.number)
+        for tensor, member, key in zip(tensors, self._owners, self._keys, strict=True):
+            check_storage(tensor, _name(key), member.number)
         if addresses != self._checked and (pair := find_overlap([tensors[at] for at in self._written])):
-            (_, first, first_key), (_, second, second_key) = (self._places[self._written[at]] for at in pair)
+            (first, first_key), (second, second_key) = (
+                (self._owners[self._written[at]], self._keys[self._written[at]]) for at in pair
+            )
             if pair[0] == pair[1]:
                 raise Refusal(f"several elements of {_name(first_key)} share one memory location", first.number)
             if first_key == second_key == PARAM:

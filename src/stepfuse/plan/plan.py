@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -21,6 +21,7 @@ from stepfuse.plan.held import Held, picker
 from stepfuse.plan.shards import MeshSums, local, placed_like
 
 _NO_CONTEXT = nullcontext()
+_WAVE_SIZE = 1 << 20
 
 
 def _batches(members: Sequence[Member], role: str) -> list[Batch]:
@@ -28,7 +29,28 @@ def _batches(members: Sequence[Member], role: str) -> list[Batch]:
     for member in members:
         if program := getattr(member.recipe.update, role):
             sorted_members[member.recipe.batch_key(program)].append(member)
-    return [Batch(getattr(each[0].recipe.update, role), each) for each in sorted_members.values()]
+    batches = []
+    for alike in sorted_members.values():
+        program, recipe = getattr(alike[0].recipe.update, role), alike[0].recipe
+        needs_others = (
+            any(each.attr == GRAD_SQUARES for each in program.shared) or program.scratch or recipe.situation.sharding
+        )
+        if recipe.backend is CpuRunner and len(program.stages) > 1 and not needs_others:
+            batches += [Batch(program, wave, reads_ahead=False) for wave in _waves(alike)]
+        else:
+            batches.append(Batch(program, alike, reads_ahead=True))
+    return batches
+
+
+def _waves(members: list[Member]) -> Iterator[list[Member]]:
+    """Runs of tensors that are still in the cache when their norms are known and their update starts."""
+    start = size = 0
+    for at, member in enumerate(members):
+        if size and size + member.recipe.size > _WAVE_SIZE:
+            yield members[start:at]
+            start, size = at, 0
+        size += member.recipe.size
+    yield members[start:]
 
 
 class Plan:
@@ -41,7 +63,7 @@ class Plan:
         self._clips, self._differentiable = clips, differentiable
         self._main, self._seeds, self._follows = (_batches(members, role) for role in ("main", "seed", "follow"))
         self.batches = [*self._seeds, *self._main, *self._follows]
-        self._depth = max((len(batch.program.stages) - 1 for batch in self._main), default=0)
+        self._depth = max((batch.writing_stages.start for batch in self._main), default=0)
         self._depth = max(self._depth, clips, *(mesh.depth for mesh in meshes))
         self._present: list[bool] | None = None
 
@@ -109,7 +131,8 @@ class Plan:
                 if commit:
                     commit()
                 for batch in self._running:
-                    batch.run(len(batch.program.stages) - 1)
+                    for stage in batch.writing_stages:
+                        batch.run(stage)
                 for original, copy in copies:
                     original.copy_(copy.view_as(original))
             finally:
@@ -146,7 +169,7 @@ class Plan:
         """Run the stages that only read."""
         squares = None
         for stage in range(self._depth):
-            reading = [batch for batch in self._running_main if stage < len(batch.program.stages) - 1]
+            reading = [batch for batch in self._running_main if stage < batch.writing_stages.start]
             for batch in reading:
                 batch.run(stage)
             buffers = [self._add_over(mesh, stage, reading) for mesh in self._meshes]

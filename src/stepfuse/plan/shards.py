@@ -25,7 +25,8 @@ def local(tensor: Any) -> Any:
 
 def placed_like(tensor: Any, param: Any) -> Any:
     """A DTensor gradient with its parameter's placements. Tensor parallelism leaves some as partial sums."""
-    if is_dtensor(tensor) and is_dtensor(param) and tensor.placements != param.placements:
+    own, wanted = getattr(tensor, "_spec", None), getattr(param, "_spec", None)
+    if own is not None and wanted is not None and own.placements != wanted.placements:
         return tensor.redistribute(placements=param.placements)
     return tensor
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from stepfuse.backends.eager import add_rows
-from stepfuse.plan.memory import Refusal, check_storage
+from stepfuse.plan.memory import Refusal, check_storage, prefer_huge_pages
 from stepfuse.plan.recipe import Recipe
 
 OUT_OF_RANGE = "its sparse gradient has an index out of range"
@@ -48,7 +48,8 @@ def densified(grad: Tensor, recipe: Recipe) -> Tensor:
     rows = math.prod(grad.shape[: grad.sparse_dim()])
     _check_range(ids[None], torch.Size([rows]))
     values = values.to(torch.promote_types(values.dtype, torch.float32))
-    dense = add_rows(values.new_zeros(rows, *values.shape[1:]), ids, values).view(grad.shape)
+    prefer_huge_pages(dense := values.new_empty(rows, *values.shape[1:]))
+    dense = add_rows(dense.zero_(), ids, values).view(grad.shape)
     return (
         dense if dense.stride() == recipe.strides else dense.new_empty_strided(dense.shape, recipe.strides).copy_(dense)
     )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from numbers import Real
 from typing import Any
 
@@ -52,6 +52,9 @@ def conform(
         copy: share no memory with `state`.
         fill: allocate the entries that it lacks.
     """
+    if not state:
+        fresh = (part for name in recipe.specs for part in _initial(state, name, recipe, initials))
+        return _entries(recipe.tensor_specs, fresh) if fill and recipe.specs else state
     changed: dict[str, Any] = {}
     stale = [key for key in REMAINDERS if key not in recipe.specs]
     for name, specs in recipe.specs.items():
@@ -66,14 +69,19 @@ def conform(
             parts = _initial(state, name, recipe, initials)
         else:
             continue
-        for spec, part in zip(specs, parts, strict=True):
-            changed[spec.key] = spec.sharding.wrap(part) if spec.sharding else part
+        changed |= _entries(specs, parts)
     if not (copy or changed or any(key in state for key in stale)):
         return state
     kept = {key: value for key, value in state.items() if key not in stale}
     if copy:
         kept = torch.utils._pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), kept)
     return kept | changed
+
+
+def _entries(specs: Iterable[Spec], parts: Iterable[Tensor]) -> dict[str, Tensor]:
+    return {
+        spec.key: spec.sharding.wrap(part) if spec.sharding else part for spec, part in zip(specs, parts, strict=True)
+    }
 
 
 def _empty(spec: Spec, recipe: Recipe) -> Tensor:
@@ -86,7 +94,7 @@ def _initial(state: Mapping[str, Any], name: str, recipe: Recipe, initials: Mapp
     entries, specs = recipe.update.entries, recipe.specs[name]
     kind = entries[name].kind
     value = initials[kind.initial] if isinstance(kind.initial, str) else kind.initial
-    if isinstance(kind, Count) and name != ROUNDING_STEP:
+    if state and isinstance(kind, Count) and name != ROUNDING_STEP:
         # A buffer that comes without its count has been used.
         buffers = [EMA] if name == EMA_STEP else [key for key in entries if key not in ENGINE_KEYS]
         value = kind.optional and any(isinstance(entries[key].kind, Signed) and holds(state, key) for key in buffers)
@@ -167,8 +175,7 @@ def adopt(state: dict[str, Any], recipe: Recipe) -> dict[str, Any]:
     for spec in recipe.tensor_specs:
         tensor = state.get(spec.key)
         if tensor is None and spec.key in state and recipe.update.entries[spec.key].kind.optional:
-            part = _empty(spec, recipe).zero_()
-            filled[spec.key] = spec.sharding.wrap(part) if spec.sharding else part
+            filled |= _entries([spec], [_empty(spec, recipe).zero_()])
         elif not isinstance(tensor, Tensor) or tensor.layout is not torch.strided:
             raise Refusal(f"state {spec.key!r} must be a dense tensor, not {tensor!r:.40}")
         elif local(tensor).shape != spec.shape and (spec.shape or tensor.numel() != 1):

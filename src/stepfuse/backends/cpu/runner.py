@@ -20,9 +20,8 @@ from stepfuse.backends.tables import TableRunner
 from stepfuse.graph.nodes import BLOCK_SIZE, Node
 from stepfuse.graph.stages import Program
 
-# Long runs suit the hardware's prefetcher, and short ones spread a lone tensor over the threads. Chunks depend on
-# a tensor's size alone, so that sums do not depend on the number of threads.
-SMALLEST_CHUNK, _LARGEST_CHUNK, _CHUNKS_PER_TENSOR = 32768, 524288, 8
+# Long runs suit the hardware's prefetcher, and short ones spread a lone tensor over the threads.
+SMALLEST_CHUNK, _LARGEST_CHUNK, _CHUNKS_PER_SHARE = 32768, 524288, 8
 # Below this many elements, waking the threads costs more than they save.
 _SMALLEST_SHARED_SWEEP = 49152
 # A sparse row costs at least a cache miss, which is worth about this many elements.
@@ -51,7 +50,10 @@ class CpuRunner(TableRunner):
             self._job[JOB[name]] = array.ctypes.data
 
     def chunk_sizes(self, sizes: np.ndarray) -> np.ndarray:
-        return np.clip(-(-sizes // (_CHUNKS_PER_TENSOR * BLOCK_SIZE)) * BLOCK_SIZE, SMALLEST_CHUNK, _LARGEST_CHUNK)
+        # Sums must not depend on the number of threads or on the rest of the batch.
+        has_sums = any(stage.sums for stage in self.program.stages)
+        shares = sizes if has_sums else sizes.sum() // (2 * torch.get_num_threads())
+        return np.clip(-(-shares // (_CHUNKS_PER_SHARE * BLOCK_SIZE)) * BLOCK_SIZE, SMALLEST_CHUNK, _LARGEST_CHUNK)
 
     def source(self) -> str:
         return _source(self.program, self.sparse)

@@ -12,6 +12,7 @@ from stepfuse.graph.stages import Program, Stage, is_sweep_input
 
 # How many distinct rows ahead a sparse walk prefetches, and how much of each.
 _ROWS_AHEAD, _PREFETCHED_ELEMENTS = 12, 512
+_BYTES_AHEAD = 2048
 _SPARSE_SEGMENT = 1024
 _HALVES = (torch.bfloat16, torch.float16)
 
@@ -211,7 +212,7 @@ class _CpuPrinter(Printer):
                     self.emit(f"i += {LANES}")
                 self.emit("link = read(links, link, int32)", "lead -= 1")
 
-    def elements(self, roots: list[Node], stores: dict[Node, Node], known: set[Node]) -> list[Node]:
+    def elements(self, roots: list[Node], stores: dict[Node, Node], known: set[Node]) -> None:
         """The start of a loop body over `start` to `stop`: compute `roots`, and store the element-wise `stores`."""
         self.emit(f"n = min(stop - i, {LANES})")
 
@@ -220,8 +221,13 @@ class _CpuPrinter(Printer):
 
         roots = [*roots, *stores.values()]
         computed = self.compute(roots, is_known, self.leaf)
+        loads = [each for each in computed if each.op == "load"]
+        # The hardware's prefetcher stops at page borders. Narrow formats are short of instructions, not of data.
+        if not (self.sparse or self.layout.by_segment) and all(each.dtype.itemsize >= 4 for each in loads):
+            for each in loads:
+                address = f"{self.pointer_name(each)} + i * {each.dtype.itemsize} + {_BYTES_AHEAD}"
+                self.emit(f"prefetch(({address}) & -64, 1)")
         self.emit(*(f"store({self.pointer_name(to)}, i, n, {self.name(value)})" for to, value in stores.items()))
-        return computed
 
     def span(self, stage: Stage) -> None:
         """Elements `start` to `stop`. Values that need a block's maximum wait for a second loop."""
