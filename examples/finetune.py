@@ -61,9 +61,9 @@ def main():
     runs = {"stepfuse": Run(stepfuse, options), "torch": Run(torch.optim, options)}
     before = runs["torch"].loss_on(held_out)
     torch.manual_seed(0)
-    for _ in trange(options.steps, leave=False):
+    for step in trange(options.steps, leave=False):
         batch = training[torch.randint(len(training), (options.batch,))]
-        for run in runs.values():
+        for run in list(runs.values())[:: 1 if step % 2 else -1]:  # neither always goes first
             run.train_on(batch)
     loops = {name: statistics.median(run.loop_times) for name, run in runs.items()}
     for name, run in runs.items():

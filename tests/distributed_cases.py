@@ -272,6 +272,19 @@ def resume(folder):
             assert_near(whole(param), expected, 2 * torch.finfo(dtype).eps)
 
 
+def torch_checkpoint_with_our_options(folder):
+    model = fully_shard(mlp(torch.bfloat16), mesh=mesh_of())
+    optimizer = stepfuse.NAdam(model.parameters(), ema_decay=0.5)
+    optimizer.preinitialize()
+    loaded = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+    dcp.load(loaded, checkpoint_id=folder / "torch", planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
+    set_state_dict(model, optimizer, model_state_dict=loaded["model"], optim_state_dict=loaded["optimizer"])
+    (_, saved), _ = torch.load(folder / "torch.pt")
+    assert_identical(whole(snapshot(optimizer))[1][0]["exp_avg"], saved[0]["exp_avg"].bfloat16())
+    train(model, optimizer, steps=1)
+    assert [(state["step"], state["ema_step"]) for state in optimizer.state.values()] == [(4, 1)] * 6
+
+
 def full_state_into_shards():
     plain = make_params([(5, 40), (3,)])
     source = stepfuse.AdamW(plain, state_dtype=torch.int8)
@@ -292,7 +305,7 @@ def main():
     dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=240), int(size), int(rank))
     for name in names:
         torch.manual_seed(0)
-        globals()[name](*[Path(folder)] * (name in ("save", "resume")))
+        globals()[name](*[Path(folder)] * (name in ("save", "resume", "torch_checkpoint_with_our_options")))
         print(name)
     dist.barrier()
     dist.destroy_process_group()

@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from torch.distributed.fsdp import FlatParameter
 
 import stepfuse
 
@@ -153,3 +154,12 @@ def test_a_new_group_takes_the_limit_that_is_in_force():
     optimizer.load_state_dict(stepfuse.Adam(params, max_grad_norm=0.5).state_dict())
     optimizer.add_param_group({"params": make_params()})
     assert optimizer.param_groups[1]["max_grad_norm"] == 0.5
+
+
+def test_norms_of_the_original_fsdps_pieces_are_refused():
+    piece = FlatParameter(torch.ones(4))
+    for optimizer in (stepfuse.Adam([piece], max_grad_norm=1.0), stepfuse.LAMB([piece])):
+        with pytest.raises(ValueError, match="use fully_shard"):
+            step(optimizer)
+    step(stepfuse.Adam([piece]))
+    assert piece.ne(1).all()

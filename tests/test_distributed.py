@@ -41,4 +41,4 @@ def test_meshes_of_two_dimensions(tmp_path):
 def test_checkpoints_move_between_world_sizes(tmp_path):
     launch(2, tmp_path, "fresh_state_dicts", "full_state_into_shards", "save")
     launch(1, tmp_path, "resume")
-    launch(3, tmp_path, "resume")
+    launch(3, tmp_path, "resume", "torch_checkpoint_with_our_options")

@@ -12,8 +12,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import TypeVar
 
+import torch
 from filelock import FileLock
-from platformdirs import user_cache_path
 
 T = TypeVar("T")
 
@@ -34,7 +34,7 @@ def in_cache_folder(key: str, work: Callable[[Path], T]) -> T:
             return work(root / name)
 
     try:
-        return under(Path(os.environ.get("STEPFUSE_CACHE_DIR") or user_cache_path("stepfuse")))
+        return under(Path(os.environ.get("STEPFUSE_CACHE_DIR") or Path(torch.hub.get_dir(), "stepfuse")))
     except OSError:
         return under(Path(_private_folder().name))
 

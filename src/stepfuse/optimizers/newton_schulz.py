@@ -14,10 +14,9 @@ _OBLONG = 1.5
 def product_dtype(stack: Tensor) -> torch.dtype:
     """bfloat16, as in torch, where the device multiplies it in hardware. Elsewhere it is many times slower."""
     if stack.is_cpu:
-        features = torch.cpu.get_capabilities()
-        native = torch.backends.mkldnn.enabled and any(
-            features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16")
-        )
+        # oneDNN runs the products, and claims support where it only emulates.
+        in_hardware = any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16", "bf16")))
+        native = in_hardware and torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
     else:
         native = not stack.is_cuda or torch.cuda.get_device_capability(stack.device) >= (8, 0)
     return torch.bfloat16 if native and not stack.requires_grad else stack.dtype

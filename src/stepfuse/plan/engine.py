@@ -25,7 +25,7 @@ from stepfuse.plan.memory import Look, Refusal, check_storage, look_of
 from stepfuse.plan.plan import Plan
 from stepfuse.plan.recipe import Build, Recipe, Situation, clean_gradient, make_recipe
 from stepfuse.plan.settings import COMMON, OPTIONS, GroupSettings, check_agreement
-from stepfuse.plan.shards import MeshSums, Sharding, is_dtensor, local, placed_like
+from stepfuse.plan.shards import MeshSums, Sharding, is_dtensor, is_flattened_shard, local, placed_like
 from stepfuse.plan.state import adopt, conform
 from stepfuse.rewrites import FOUND_INF, GRAD_SCALE, ROUNDING_STEP, build_update
 
@@ -206,6 +206,8 @@ class Engine:
         self, param: Tensor, state: dict[str, Any], recipe: Recipe, initials: Mapping[str, Any]
     ) -> dict[str, Any]:
         check_storage(local(param), "the parameter")
+        if len(recipe.update.main.stages) > 1 and is_flattened_shard(param):
+            raise Refusal("this step needs norms of whole tensors, which the original FSDP hides; use fully_shard")
         ready = adopt(state, recipe) if self._caller_owns_state else conform(state, recipe, initials)
         if self._settings[0].values["differentiable"]:
             for tensor in (param, *ready.values()):

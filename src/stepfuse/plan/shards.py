@@ -18,6 +18,11 @@ def is_dtensor(tensor: object) -> bool:
     return hasattr(tensor, "_local_tensor") and hasattr(tensor, "placements")
 
 
+def is_flattened_shard(param: Tensor) -> bool:
+    """The original FSDP hands out plain tensors that are pieces of parameters, and marks them so."""
+    return hasattr(param, "_is_flat_param") or hasattr(param, "_fsdp_flattened")
+
+
 def local(tensor: Any) -> Any:
     part = getattr(tensor, "_local_tensor", tensor)
     return part if type(part) is Tensor or not hasattr(part, "trigger_wait") else part.trigger_wait()
