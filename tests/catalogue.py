@@ -98,6 +98,7 @@ CASES = [
         [
             {"nesterov": False, "momentum": 0.5},
             {"adjust_lr_fn": "match_rms_adamw", "ns_steps": 3},
+            {"adjust_lr_fn": "spectral_unclamped"},
             {"ns_coefficients": (1.5, -0.5, 0.0), "weight_decay": 0},
         ],
         lazy=False,

@@ -133,7 +133,6 @@ class Muon(Reference):
         for _ in range(h["ns_steps"]):
             s = sum(k * s**power for k, power in zip(h["ns_coefficients"], (1, 3, 5), strict=True))
         rows, columns = d.shape
-        scale = (
-            0.2 * max(rows, columns) ** 0.5 if h["adjust_lr_fn"] == "match_rms_adamw" else max(1, rows / columns) ** 0.5
-        )
+        scales = {"match_rms_adamw": 0.2 * max(rows, columns) ** 0.5, "spectral_unclamped": (rows / columns) ** 0.5}
+        scale = scales.get(h["adjust_lr_fn"], max(1, rows / columns) ** 0.5)
         w -= h["lr"] * (h["weight_decay"] * w + scale * (u * s @ v).reshape(w.shape))

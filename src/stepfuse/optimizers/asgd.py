@@ -49,7 +49,7 @@ class ASGD(Optimizer):
         state_dtype: torch.dtype | None = None,
         master_bits: int = 32,
     ) -> None:
-        check_non_negative(lr=lr, weight_decay=weight_decay)
+        check_non_negative(lr=lr, lambd=lambd, alpha=alpha, weight_decay=weight_decay)
         defaults = {
             "lr": lr,
             "lambd": lambd,

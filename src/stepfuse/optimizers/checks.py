@@ -32,5 +32,6 @@ def check_betas(betas: tuple[float | Tensor, float | Tensor]) -> None:
 
 def check_momentum(momentum: float, dampening: float, nesterov: bool) -> None:
     check_non_negative(momentum=momentum)
+    check("dampening", dampening, 0 <= dampening <= 1, "from 0 to 1")
     if nesterov and (momentum <= 0 or dampening != 0):
         raise ValueError("Nesterov momentum requires a momentum and zero dampening")

@@ -20,6 +20,11 @@ from stepfuse.stateless import step_lists
 _ADAMW = {"betas": (0.9, 0.999), "amsgrad": False, "decoupled_weight_decay": True}
 _ADAMW_EPS = 1e-8
 _MOST_ITERATIONS = 99
+_RATE_FACTORS = {
+    "original": lambda height, width: sqrt(maximum(height / width, 1.0)),
+    "match_rms_adamw": lambda height, width: 0.2 * sqrt(maximum(height, width)),
+    "spectral_unclamped": lambda height, width: sqrt(height / width),
+}
 
 
 @rule({"use_muon": True, **_ADAMW}, momentum_buffer=Signed(), **{**adam.update.state, "step": Count(optional=True)})
@@ -29,24 +34,16 @@ def update(p: Value, g: Value, state: Any, hp: Any) -> Value:
     state.momentum_buffer = lerp(g, state.momentum_buffer, hp.momentum)
     d = lerp(g, state.momentum_buffer, hp.momentum) if hp.nesterov else state.momentum_buffer
     d = whole(orthogonalize, d, *hp.ns_coefficients, hp.ns_steps, hp.eps)
-    columns = numel() / rows()
-    scale = (
-        0.2 * sqrt(maximum(rows(), columns))
-        if hp.adjust_lr_fn == "match_rms_adamw"
-        else sqrt(maximum(rows() / columns, 1.0))
+    return (
+        p * (1 - hp.lr * hp.weight_decay)
+        - hp.lr * _RATE_FACTORS[hp.adjust_lr_fn or "original"](rows(), numel() / rows()) * d
     )
-    return p * (1 - hp.lr * hp.weight_decay) - hp.lr * scale * d
 
 
 def _check_iteration(ns_coefficients: tuple[float, float, float], ns_steps: int, adjust_lr_fn: str | None) -> None:
     check("ns_coefficients", ns_coefficients, len(ns_coefficients) == 3, "three numbers")
     check("ns_steps", ns_steps, ns_steps in range(_MOST_ITERATIONS + 1), f"a whole number up to {_MOST_ITERATIONS}")
-    check(
-        "adjust_lr_fn",
-        adjust_lr_fn,
-        adjust_lr_fn in (None, "original", "match_rms_adamw"),
-        '"original" or "match_rms_adamw"',
-    )
+    check("adjust_lr_fn", adjust_lr_fn, adjust_lr_fn in (None, *_RATE_FACTORS), f"one of {list(_RATE_FACTORS)}")
 
 
 class Muon(Optimizer):

@@ -10,7 +10,7 @@ from torch.optim.optimizer import ParamsT
 
 from stepfuse.ops import Count, NonNegative, Signed, Value, rule, sqrt
 from stepfuse.optimizer import Optimizer
-from stepfuse.optimizers.checks import check_non_negative
+from stepfuse.optimizers.checks import check, check_non_negative
 from stepfuse.stateless import step_lists
 
 
@@ -59,7 +59,8 @@ class RMSprop(Optimizer):
         state_dtype: torch.dtype | None = None,
         master_bits: int = 32,
     ) -> None:
-        check_non_negative(lr=lr, eps=eps, momentum=momentum, weight_decay=weight_decay, alpha=alpha)
+        check_non_negative(lr=lr, eps=eps, momentum=momentum, weight_decay=weight_decay)
+        check("alpha", alpha, 0 <= alpha <= 1, "from 0 to 1")
         defaults = {
             "lr": lr,
             "alpha": alpha,

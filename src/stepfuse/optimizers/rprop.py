@@ -10,7 +10,7 @@ from torch.optim.optimizer import ParamsT
 
 from stepfuse.ops import Count, NonNegative, Signed, Value, clamp, rule, sign, where
 from stepfuse.optimizer import Optimizer
-from stepfuse.optimizers.checks import check_non_negative
+from stepfuse.optimizers.checks import check, check_non_negative
 from stepfuse.stateless import step_lists
 
 
@@ -51,6 +51,7 @@ class Rprop(Optimizer):
             raise ValueError(
                 f"Invalid eta values: {etas[0]}, {etas[1]} (etas must be one between 0 and 1, then one above 1)"
             )
+        check("step_sizes", step_sizes, 0 <= step_sizes[0] <= step_sizes[1], "a lower and an upper limit, from 0")
         defaults = {
             "lr": lr,
             "etas": etas,
