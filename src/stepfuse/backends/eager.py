@@ -12,6 +12,7 @@ from stepfuse.backends.interpreter import evaluate, from_blocks, to_blocks
 from stepfuse.backends.runner import Extent, IdOutOfRange, Number, Runner
 from stepfuse.graph.nodes import GRAD, PARAM, Level, Node, walk
 from stepfuse.graph.stages import Program, is_prologue_input, is_sweep_input
+from stepfuse.storage.choice import working_dtype
 
 
 def _real(tensor: Tensor) -> Tensor:
@@ -56,14 +57,15 @@ class EagerRunner(Runner):
         self._operands[member][operand] = tensor
 
     def group_entries(self) -> None:
-        grad = next(each for each in self.program.slots if each.attr == GRAD)
+        grad = self.program.grad
+        assert grad is not None
         for member, (ids, values) in self.entries.items():
             extent = self.extents[member]
             if ids.numel() and not 0 <= ids.min() <= ids.max() < extent.size // extent.width:
                 raise IdOutOfRange(member)
             self._rows[member], inverse = ids.unique(return_inverse=True)
             values = _real(values).reshape(len(ids), extent.width)
-            values = values.to(torch.promote_types(values.dtype, torch.float32))
+            values = values.to(working_dtype(values.dtype))
             summed = values.new_zeros(len(self._rows[member]), extent.width)
             self._operands[member][grad] = add_rows(summed, inverse, values)
 

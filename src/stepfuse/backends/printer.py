@@ -9,8 +9,9 @@ from contextlib import contextmanager
 import torch
 
 from stepfuse.backends.tables import FIELDS, Layout
-from stepfuse.graph.nodes import GRAD, Level, Node, walk
+from stepfuse.graph.nodes import Level, Node, walk
 from stepfuse.graph.stages import Program, Stage, is_prologue_input, is_sweep_input
+from stepfuse.storage.choice import working_dtype
 
 
 def type_name(dtype: torch.dtype) -> str:
@@ -32,7 +33,7 @@ class Printer(ABC):
     def __init__(self, program: Program, sparse: bool) -> None:
         self.program, self.sparse = program, sparse
         self.layout = Layout(program)
-        self.grad = next((each for each in program.slots if each.attr == GRAD), None)
+        self.grad = program.grad
         self._names: dict[Node, str] = {}
         self._lines: list[str] = []
         self._depth = 0
@@ -148,7 +149,7 @@ class Printer(ABC):
     def summed_dtype(self) -> torch.dtype:
         """The precision in which a sparse gradient's duplicates are added."""
         assert self.grad is not None
-        return torch.promote_types(self.grad.dtype, torch.float32)
+        return working_dtype(self.grad.dtype)
 
     def is_gradient(self, value: Node) -> bool:
         """Whether this is the gradient in its summed dtype."""

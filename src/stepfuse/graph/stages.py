@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cache
 
-from stepfuse.graph.nodes import Level, Node, walk
+from stepfuse.graph.nodes import GRAD, Level, Node, walk
 
 # The sum of squares of all gradients. The first stage of every batch contributes to it.
 GRAD_SQUARES = "grad_squares"
@@ -67,6 +67,7 @@ class Program:
             return tuple(each for each in nodes if each.op == op)
 
         self.slots = having("load")
+        self.grad = next((each for each in self.slots if each.attr == GRAD), None)
         self.numbers, self.shared, self.calls = having("number"), having("shared"), having("call")
         self.facts = having("fact")
         self.scratch = tuple(dict.fromkeys(each for stage in self.stages for each in stage.scratch))

@@ -14,6 +14,15 @@ from stepfuse.optimizers.checks import check_betas, check_non_negative
 from stepfuse.stateless import step_lists
 
 
+def with_weight_decay(p: Value, g: Value, hp: Any) -> tuple[Value, Value]:
+    """Decay acts on the weight if it is decoupled, and through the gradient if not."""
+    if hp.weight_decay and hp.decoupled_weight_decay:
+        p = p * (1 - hp.lr * hp.weight_decay)
+    elif hp.weight_decay:
+        g = g + hp.weight_decay * p
+    return p, g
+
+
 def moments(g: Value, state: Any, hp: Any) -> tuple[Value, Value]:
     """Advance the averages of the gradient and of its square."""
     beta1, beta2 = hp.betas
@@ -25,10 +34,7 @@ def moments(g: Value, state: Any, hp: Any) -> tuple[Value, Value]:
 @rule(step=Count(), exp_avg=Signed(), exp_avg_sq=NonNegative(), max_exp_avg_sq=NonNegative(optional=True))
 def update(p: Value, g: Value, state: Any, hp: Any) -> Value:
     beta1, beta2 = hp.betas
-    if hp.weight_decay and hp.decoupled_weight_decay:
-        p = p * (1 - hp.lr * hp.weight_decay)
-    elif hp.weight_decay:
-        g = g + hp.weight_decay * p
+    p, g = with_weight_decay(p, g, hp)
     m, v = moments(g, state, hp)
     if hp.amsgrad:
         v = state.max_exp_avg_sq = maximum(state.max_exp_avg_sq, v)

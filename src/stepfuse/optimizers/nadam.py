@@ -11,7 +11,7 @@ from torch.optim.optimizer import ParamsT
 
 from stepfuse.ops import Count, NonNegative, Scalar, Signed, Value, rule, sqrt
 from stepfuse.optimizer import Optimizer
-from stepfuse.optimizers.adam import moments
+from stepfuse.optimizers.adam import moments, with_weight_decay
 from stepfuse.optimizers.checks import check, check_betas, check_non_negative
 from stepfuse.stateless import step_lists
 
@@ -30,10 +30,7 @@ def momentum(t: Value, hp: Any) -> Value:
 )
 def update(p: Value, g: Value, state: Any, hp: Any) -> Value:
     (beta1, beta2), t = hp.betas, state.step
-    if hp.weight_decay and hp.decoupled_weight_decay:
-        p = p * (1 - hp.lr * hp.weight_decay)
-    elif hp.weight_decay:
-        g = g + hp.weight_decay * p
+    p, g = with_weight_decay(p, g, hp)
     m, v = moments(g, state, hp)
     mu, mu_next = momentum(t, hp), momentum(t + 1, hp)
     state.mu_product = product = state.mu_product * mu

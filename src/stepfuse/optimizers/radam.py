@@ -10,7 +10,7 @@ from torch.optim.optimizer import ParamsT
 
 from stepfuse.ops import Count, NonNegative, Signed, Value, rule, sqrt, where
 from stepfuse.optimizer import Optimizer
-from stepfuse.optimizers.adam import moments
+from stepfuse.optimizers.adam import moments, with_weight_decay
 from stepfuse.optimizers.checks import check_betas, check_non_negative
 from stepfuse.stateless import step_lists
 
@@ -18,10 +18,7 @@ from stepfuse.stateless import step_lists
 @rule(step=Count(), exp_avg=Signed(), exp_avg_sq=NonNegative())
 def update(p: Value, g: Value, state: Any, hp: Any) -> Value:
     (beta1, beta2), t = hp.betas, state.step
-    if hp.weight_decay and hp.decoupled_weight_decay:
-        p = p * (1 - hp.lr * hp.weight_decay)
-    elif hp.weight_decay:
-        g = g + hp.weight_decay * p
+    p, g = with_weight_decay(p, g, hp)
     m, v = moments(g, state, hp)
     rho_inf = 2 / (1 - beta2) - 1
     rho = rho_inf - 2 * t * beta2**t / (1 - beta2**t)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from stepfuse.backends.runner import Extent, IdOutOfRange, Runner
 from stepfuse.backends.tables import TableRunner
-from stepfuse.graph.nodes import GRAD, PARAM, Node
+from stepfuse.graph.nodes import PARAM, Node
 from stepfuse.graph.stages import Program
 from stepfuse.plan.host_calls import run_host_calls
 from stepfuse.plan.matrices import Stack
@@ -43,7 +43,7 @@ class Batch:
         self._values = [settings.values for settings in groups]
         self._number_keys = [each.attr for each in program.numbers]
         self._numbers_version = -1
-        self.grad = next((each for each in program.slots if each.attr == GRAD), None)
+        self.grad = program.grad
         self._held_slots = [each for each in program.slots if each is not self.grad]
         self.writes_param = any(each.attr == PARAM for each in program.stores)
 

@@ -70,8 +70,10 @@ class Gradients:
                     check_storage(grad, "its gradient", member.number)
         for column, rows, part in self._columns:
             column[rows] = addresses[part]
+        if not self.indirect:
+            return True
         members = (batch.members[at] for batch, at in self.indirect)
-        return not self.indirect or all(_looks_right(grads[member.number], member) for member in members)
+        return all(_looks_right(grads[member.number], member) for member in members)
 
     def convert(self, grads: list[Any]) -> list[tuple[Tensor, Tensor]]:
         """Put each indirect gradient into its kernel's form, in `grads` too.

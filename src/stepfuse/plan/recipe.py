@@ -19,7 +19,7 @@ from stepfuse.graph.stages import Program
 from stepfuse.plan.memory import Look, Refusal, contiguous_strides, is_dense, is_plain, same_order
 from stepfuse.plan.shards import Sharding
 from stepfuse.rewrites import Choices, Form, Update
-from stepfuse.storage.choice import SHORTEST_CODED_ROW
+from stepfuse.storage.choice import SHORTEST_CODED_ROW, working_dtype
 
 Build = Callable[[Choices, Form, bool], Update]
 
@@ -179,7 +179,7 @@ def make_recipe(build: Build, situation: Situation) -> Recipe:
     walks_rows = is_sparse and update.lazy and shape.numel() > 0
     if is_sparse and not walks_rows:
         # Duplicates are added in at least float32.
-        update = build(choices, form._replace(grad=torch.promote_types(form.grad, torch.float32)), False)
+        update = build(choices, form._replace(grad=working_dtype(form.grad)), False)
 
     main = update.main
     if main.scratch and parts == 2:

@@ -88,7 +88,7 @@ class GpuRunner(TableRunner):
         # An empty grid compiles and loads a kernel without running it.
         for stage in range(len(self.program.stages)):
             self._launch(getattr(kernels, f"prologue{stage}"), (0,), words, self._work, self._work)
-            self._launch_sweep(kernels, stage, 0, words, self._work)
+            self._launch_sweep(kernels, stage, 0, 0, words, self._work)
         self._kernels = kernels
 
     def number_at(self, number: Number, group: int | slice, column: int) -> float:
@@ -148,19 +148,18 @@ class GpuRunner(TableRunner):
         self._launch(getattr(self._kernels, f"prologue{stage}"), (len(self.extents),), *self._tables(), self._work)
 
     def _launch_sweep(
-        self, kernels: ModuleType | None, stage: int, chunks: int, table: Tensor, partials: Tensor
+        self, kernels: ModuleType | None, stage: int, tensors: int, chunks: int, table: Tensor, partials: Tensor
     ) -> None:
         arguments = table, self._work, partials, *self._walk
         self._launch(getattr(kernels, f"sweep{stage}"), (chunks,), *arguments, warps=1 if self.sparse else _DENSE_WARPS)
         if sums := self.program.stages[stage].sums:
             shape = self.layout.table_width, self.layout.work_width, self.program.columns[sums[0]], len(sums)
-            grid = len(self.extents) if kernels is self._kernels else 0, len(sums)
-            self._launch(self._helpers.add_partials, grid, table, self._work, partials, *shape, warps=4)
+            self._launch(self._helpers.add_partials, (tensors, len(sums)), table, self._work, partials, *shape, warps=4)
 
     def sweep(self, stage: int) -> None:
         sums = len(self.program.stages[stage].sums)
         partials = self._work.new_empty(max(self._chunks, 1) * sums) if sums else self._work
-        self._launch_sweep(self._kernels, stage, self._chunks, self._tables()[0], partials)
+        self._launch_sweep(self._kernels, stage, len(self.extents), self._chunks, self._tables()[0], partials)
 
     def release(self) -> None:
         super().release()
