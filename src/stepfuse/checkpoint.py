@@ -10,10 +10,10 @@ import torch
 from torch.optim.optimizer import StateDict
 
 from stepfuse.graph.rule import Count, Rule
+from stepfuse.options import OPTIONS
 from stepfuse.plan.engine import blaming, engine_for
 from stepfuse.plan.memory import Refusal
 from stepfuse.plan.recipe import Recipe
-from stepfuse.plan.settings import OPTIONS
 from stepfuse.plan.state import ENGINE_KEYS, conform, holds
 from stepfuse.runtime import Runtime, operands_of
 from stepfuse.storage.formats import CODES, SCALES

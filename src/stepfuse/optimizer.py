@@ -13,14 +13,11 @@ from torch.optim.optimizer import ParamsT, StateDict, _global_optimizer_post_hoo
 from stepfuse import averaging, checkpoint
 from stepfuse.backward import BackwardHandle
 from stepfuse.graph.rule import Rule
-from stepfuse.plan.engine import scaler_numbers
-from stepfuse.plan.explain import explain
-from stepfuse.plan.settings import check_agreement, check_options
-from stepfuse.runtime import Runtime, label_of, operands_of
+from stepfuse.options import check_agreement, check_options
+from stepfuse.runtime import Runtime, label_of
 from stepfuse.wrappers import zero_redundancy_peers
 
 _profiler_enabled = torch.autograd._profiler_enabled
-_NO_SCALER: dict[str, Any] = {}
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -121,16 +118,7 @@ class Optimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        # GradScaler sets these around its call.
-        own = self.__dict__
-        shared = (
-            scaler_numbers(own.get("grad_scale"), own.get("found_inf"))
-            if "found_inf" in own or "grad_scale" in own
-            else _NO_SCALER
-        )
-        squares = runtime.engine.step(operands_of(self), shared, runtime.peers)
-        if shared or squares is not None:
-            runtime.record(squares, shared)
+        runtime.step(self)
         return loss
 
     _observed_step = torch.optim.Optimizer.profile_hook_step(_step)
@@ -156,16 +144,11 @@ class Optimizer(torch.optim.Optimizer):
 
     def preinitialize(self) -> None:
         """Allocate the state of all trainable parameters and compile the kernels now. No result changes."""
-        scaled = getattr(self, "_step_supports_amp_scaling", False)
-        self._runtime.follow_device(self.param_groups)
-        for each in (True, False) if scaled else (False,):
-            self._runtime.engine.allocate(
-                operands_of(self), lambda param: param.requires_grad, scaled=each, compile_kernels=True
-            )
+        self._runtime.preinitialize(self)
 
     def explain(self, code: bool = False) -> str:
         """For each batch: its tensors, back end and state bytes, and with `code` the generated source."""
-        return explain(self._runtime.engine, operands_of(self), code)
+        return self._runtime.explain(self, code)
 
     @property
     def grad_norm(self) -> Tensor:
@@ -226,7 +209,7 @@ class Optimizer(torch.optim.Optimizer):
         super().__setstate__(state)
         if not had_flag:
             del self.defaults["differentiable"]  # torch adds it, and new groups would get a key that the others lack
-        if not hasattr(self._runtime, "engine"):  # a shallow copy shares a runtime that is in use
+        if not hasattr(self._runtime, "rule"):  # a shallow copy shares a runtime that is in use
             self._runtime.start(self.rule, self.defaults)
 
 

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from stepfuse.backends.runner import Number
 from stepfuse.graph.rule import Rule
-from stepfuse.plan.engine import Operands, engine_for
+from stepfuse.plan.engine import Operands, engine_for, scaler_numbers
+from stepfuse.plan.explain import explain
 from stepfuse.rewrites import FOUND_INF, GRAD_SCALE
 
 _FLOAT32_MAX = torch.finfo(torch.float32).max
@@ -72,6 +73,32 @@ class Runtime:
 
     def __getstate__(self) -> dict[str, Any]:
         return {"grad_norm": self.grad_norm, "skipped_steps": self.skipped_steps}
+
+    def step(self, optimizer: torch.optim.Optimizer) -> None:
+        own = optimizer.__dict__  # GradScaler sets these around its call
+        shared = scaler_numbers(own.get("grad_scale"), own.get("found_inf"))
+        squares = self.engine.step(operands_of(optimizer), shared, self.peers)
+        if shared or squares is not None:
+            self.record(squares, shared)
+
+    def allocate(self, optimizer: torch.optim.Optimizer) -> None:
+        """Create the state of every parameter that could ever be trained."""
+        self.engine.allocate(
+            operands_of(optimizer), lambda param: param.is_floating_point() or param.is_complex(), False, False
+        )
+
+    def preinitialize(self, optimizer: torch.optim.Optimizer, sparse_too: bool = False) -> None:
+        self.follow_device(optimizer.param_groups)
+        for scaled in (True, False) if getattr(optimizer, "_step_supports_amp_scaling", False) else (False,):
+            self.engine.allocate(operands_of(optimizer), lambda param: param.requires_grad, scaled, True)
+        if sparse_too:
+            for index, param in enumerate(params_of(optimizer.param_groups)):
+                if param.dim() == 2 and param.is_contiguous():
+                    self.engine.expect_sparse(index, param)
+            self.preinitialize(optimizer)
+
+    def explain(self, optimizer: torch.optim.Optimizer, code: bool) -> str:
+        return explain(self.engine, operands_of(optimizer), code)
 
     def follow_device(self, groups: Sequence[Mapping[str, Any]]) -> None:
         device = next((param.device for param in params_of(groups) if param.is_cuda), None)

@@ -11,7 +11,6 @@ from torch.optim.optimizer import ParamsT
 from stepfuse.ops import Count, NonNegative, Value, rule, sqrt
 from stepfuse.optimizer import Optimizer
 from stepfuse.optimizers.checks import check_non_negative
-from stepfuse.runtime import operands_of
 from stepfuse.stateless import step_lists
 
 
@@ -75,12 +74,7 @@ class Adagrad(Optimizer):
             master_bits=master_bits,
         )
         # As in torch, the state exists from the start.
-        self._runtime.engine.allocate(
-            operands_of(self),
-            lambda param: param.is_floating_point() or param.is_complex(),
-            scaled=False,
-            compile_kernels=False,
-        )
+        self._runtime.allocate(self)
 
     def share_memory(self) -> None:
         """Move the state to shared memory, for training in several processes at once."""

@@ -12,7 +12,6 @@ from stepfuse.ops import Count, NonNegative, Signed, Value, rule, sqrt
 from stepfuse.optimizer import Optimizer
 from stepfuse.optimizers.adam import moments
 from stepfuse.optimizers.checks import check, check_betas, check_non_negative
-from stepfuse.runtime import params_of
 from stepfuse.stateless import count_tensors, step_lists
 
 
@@ -70,12 +69,8 @@ class SparseAdam(Optimizer):
         )
 
     def preinitialize(self) -> None:
-        super().preinitialize()
-        # Any matrix may turn out to be an embedding table, so its sparse kernel is compiled too.
-        for index, param in enumerate(params_of(self.param_groups)):
-            if param.dim() == 2 and param.is_contiguous():
-                self._runtime.engine.expect_sparse(index, param)
-        super().preinitialize()
+        # Any matrix may turn out to be an embedding table.
+        self._runtime.preinitialize(self, sparse_too=True)
 
 
 def sparse_adam(

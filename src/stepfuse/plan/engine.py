@@ -19,12 +19,13 @@ from stepfuse.backends.runner import Number
 from stepfuse.graph.nodes import PARAM, Level
 from stepfuse.graph.rule import Rule
 from stepfuse.graph.tracing import level_of
+from stepfuse.options import COMMON, OPTIONS, check_agreement
 from stepfuse.plan.batch import Member
 from stepfuse.plan.held import Held
 from stepfuse.plan.memory import Look, Refusal, check_storage, look_of
 from stepfuse.plan.plan import Plan
 from stepfuse.plan.recipe import Build, Recipe, Situation, clean_gradient, make_recipe
-from stepfuse.plan.settings import COMMON, OPTIONS, GroupSettings, check_agreement
+from stepfuse.plan.settings import GroupSettings
 from stepfuse.plan.shards import MeshSums, Sharding, is_dtensor, is_flattened_shard, local, placed_like
 from stepfuse.plan.state import adopt, conform
 from stepfuse.rewrites import FOUND_INF, GRAD_SCALE, ROUNDING_STEP, build_update
