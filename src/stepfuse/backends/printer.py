@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 
-from stepfuse.backends.tables import FIELDS, Layout
 from stepfuse.graph.nodes import Level, Node, walk
 from stepfuse.graph.stages import Program, Stage, is_prologue_input, is_sweep_input
 from stepfuse.storage.choice import working_dtype
@@ -24,16 +23,15 @@ def literal(number: float) -> str:
 
 
 class Printer(ABC):
-    """Prints the parts of a kernel that all back ends share. A subclass spells the operations and the loops.
+    """Prints the parts of a kernel that all back ends share. A subclass spells the operations, tables and loops.
 
-    Generated code has these in scope: `row`, the tensor's row of the table; `own`, its row of per-tensor
-    values; and in a prologue `settings`, its group's numbers.
+    Generated code has `own` in scope: the tensor's record of float64 values, laid out as `program.places`.
     """
 
-    def __init__(self, program: Program, sparse: bool) -> None:
-        self.program, self.sparse = program, sparse
-        self.layout = Layout(program)
-        self.grad = program.grad
+    def __init__(self, program: Program) -> None:
+        self.program, self.sparse, self.grad = program, program.sparse, program.grad
+        # Everything that has an address for each tensor.
+        self.operands = {each: at for at, each in enumerate((*program.slots, *program.scratch))}
         self._names: dict[Node, str] = {}
         self._lines: list[str] = []
         self._depth = 0
@@ -59,6 +57,14 @@ class Printer(ABC):
     def pointer(self, operand: Node) -> str:
         """An expression for the start of an operand."""
 
+    @abstractmethod
+    def field(self, name: str) -> str:
+        """An expression for one of the tensor's `FIELDS`, as int64."""
+
+    @abstractmethod
+    def number(self, value: Node) -> str:
+        """An expression for a hyperparameter of the tensor's group or a shared number, as float64."""
+
     def text(self) -> str:
         return "\n".join(self._lines) + "\n"
 
@@ -77,11 +83,8 @@ class Printer(ABC):
             return self.constant(value)
         return self._names.setdefault(value, f"v{len(self._names)}")
 
-    def field(self, name: str) -> str:
-        return self.read("row", FIELDS[name], torch.int64)
-
     def pointer_name(self, operand: Node) -> str:
-        return f"at{self.layout.operands[operand] - len(FIELDS)}"
+        return f"at{self.operands[operand]}"
 
     def compute(
         self, roots: Iterable[Node], known: Callable[[Node], bool], leaf: Callable[[Node], str | None]
@@ -103,45 +106,40 @@ class Printer(ABC):
         return computed
 
     def own_value(self, value: Node) -> str:
-        return self.convert(self.read("own", self.program.columns[value], torch.float64), torch.float64, value.dtype)
+        return self.convert(self.read("own", self.program.places[value], torch.float64), torch.float64, value.dtype)
 
     def prologue_body(self, stage: Stage) -> None:
-        """Compute the per-tensor values of a tensor that is present, and advance its scalar state."""
+        """Compute a tensor's coefficients, and advance its scalar state."""
 
         def leaf(value: Node) -> str | None:
+            if value.op in ("number", "shared"):
+                return self.number(value)
             if is_prologue_input(value):
                 return self.own_value(value)
-            if value in self.layout.numbers:
-                return self.read("settings", self.layout.numbers[value], torch.float64)
             if value.op == "fact":
                 return self.convert(self.field(value.attr), torch.int64, torch.float64)
             return self.read(self.pointer(value), 0, value.dtype) if value.op == "load" else None
 
-        stores = stage.stores_at(Level.TENSOR)
-        handed_on = dict.fromkeys((stage.active, *stage.coefficients))
-        self.compute([*handed_on, *stores.values()], lambda _: False, leaf)
-        for value in handed_on:
+        stores = stage.scalar_stores
+        self.compute([*stage.coefficients, *stores.values()], lambda _: False, leaf)
+        for value in stage.coefficients:
             wide = self.convert(self.name(value), value.dtype, torch.float64)
-            self.emit(self.write("own", self.program.columns[value], wide))
+            self.emit(self.write("own", self.program.places[value], wide))
         if stores:
-            with self.block(f"if {self.name(stage.active)}:"):
+            with self.block(f"if {self.name(stage.active)}:") if stage.active else nullcontext():
                 self.emit(*(self.write(self.pointer(to), 0, self.name(value)) for to, value in stores.items()))
 
-    def is_active(self, stage: Stage) -> str:
-        return f"{self.read('own', self.program.columns[stage.active], torch.float64)} != 0"
-
-    def sweep_roots(self, stage: Stage) -> list[Node]:
-        return [*(each.args[0] for each in stage.sums), *stage.sweep_stores.values()]
+    def is_active(self, active: Node) -> str:
+        return f"{self.read('own', self.program.places[active], torch.float64)} != 0"
 
     def sweep_operands(self, stage: Stage) -> list[Node]:
-        """The operands that a sweep reads or writes."""
-        reached = walk([*self.sweep_roots(stage)], is_sweep_input)
-        touched = dict.fromkeys([*reached, *stage.sweep_stores])
-        return [each for each in touched if each in self.layout.operands and each.level is not Level.TENSOR]
+        """The operands that a sweep reads or stores. The results of its own reductions are not among them."""
+        touched = dict.fromkeys([*walk(stage.sweep_roots, is_sweep_input), *stage.stores])
+        return [each for each in touched if each in self.operands and each.level is not Level.TENSOR]
 
     def sweep_inputs(self, stage: Stage) -> None:
         """Fetch what stays the same over one tensor."""
-        for value in walk(self.sweep_roots(stage), is_sweep_input):
+        for value in walk(stage.sweep_roots, is_sweep_input):
             if value.level is Level.TENSOR and value.op != "const":
                 self.emit(f"{self.name(value)} = {self.own_value(value)}")
         self.emit(*(f"{self.pointer_name(each)} = {self.pointer(each)}" for each in self.sweep_operands(stage)))

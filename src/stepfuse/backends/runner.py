@@ -4,28 +4,72 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
-from stepfuse.graph.nodes import Node
+from stepfuse.graph.nodes import Level, Node
 from stepfuse.graph.stages import Program
+from stepfuse.tensors.shards import Sharding
 
 Number: TypeAlias = "float | Tensor"
 
+# The first whole number that float32 cannot add one to.
+COUNT_LIMIT = 2**24
 
-class Extent(NamedTuple):
-    """One tensor of a batch, counted in real numbers."""
+
+class Geometry(NamedTuple):
+    """A parameter's local part as a program walks it, counted in real numbers. Any of the sizes may be zero.
+
+    Its `size` elements are `matrices` of `height` rows of `width`. For a program with row or column values, those are
+    the last two dimensions. Otherwise there is one matrix, whose rows are what a sparse id names, or else the slices
+    of the first dimension, which blocks divide.
+    """
 
     size: int
-    width: int  # of the rows that blocks, sparse ids or factors refer to; at least 1
-    height: int  # rows per matrix
-    group: int  # its row in the batch's hyperparameters
+    matrices: int
+    height: int
+    width: int
     # Facts that a graph can ask for. They describe the whole parameter, not a shard.
     numel: int
     rows: int
-    position: int
+    whole_height: int
+    whole_width: int
+
+    def count(self, level: Level) -> int:
+        """How many rows, columns or matrices there are."""
+        return self.matrices * (self.height if level is Level.ROW else self.width if level is Level.COLUMN else 1)
+
+
+class Member(NamedTuple):
+    """One parameter of a batch."""
+
+    group: int
+    position: int  # its index in the optimizer, which is a fact too
+    geometry: Geometry
+    shape: torch.Size  # of its local part
+    sharding: Sharding | None
+    record: bytes  # `FIELDS` as int64
+
+    def fact(self, name: str) -> int:
+        return self.position if name == "position" else getattr(self.geometry, name)
+
+
+FIELDS = {name: at for at, name in enumerate(("group", "position", *Geometry._fields))}
+
+
+class Operands(NamedTuple):
+    """One step's tensors for a runner. They have been checked, are dense in the order of the walk, and lie apart.
+
+    `tensors` holds every member's first slot of `program.slots`, then every member's second, and so on. A sparse
+    gradient stands there as its values: contiguous, with a row for each of its `ids`.
+    """
+
+    tensors: Sequence[Tensor]
+    addresses: Sequence[int]  # of `tensors`, if the runner takes addresses
+    ids: Sequence[Tensor]  # for each member: contiguous int64, in any order, with repeats, not checked for range
+    settings: Sequence[Mapping[str, Any]]  # of every group of the optimizer
 
 
 class IdOutOfRange(IndexError):
@@ -36,68 +80,69 @@ class IdOutOfRange(IndexError):
         self.member = member
 
 
+class CountsFull(OverflowError):
+    """One of `program.counts` has reached `COUNT_LIMIT`."""
+
+
 class Runner(ABC):
-    """Tensors are named by their index in `extents`. Only the last stage's `prologue` and `sweep` write to them."""
+    """Runs a program on fixed members. A step calls `bind`, then `run` until all stages are done, then `release`.
 
-    name: str
+    A runner is made whenever other parameters have a gradient than in the last step, so making one must be cheap.
+    One whose step raised is never used again. It runs with gradients enabled only under `differentiable=True`.
+    """
 
-    def __init__(self, program: Program, extents: Sequence[Extent], device: torch.device, sparse: bool) -> None:
-        self.program, self.extents, self.device, self.sparse = program, extents, device, sparse
-        self.entries: dict[int, tuple[Tensor, Tensor]] = {}
+    name: ClassVar[str]
+    # Whether it writes through addresses, and so needs plain tensors and leaves their version counters to the caller.
+    takes_addresses: ClassVar[bool] = False
+    # The narrowest dtype for state of one number per tensor. A runner that cannot read its counts asks for float64.
+    scalar_dtype: ClassVar[torch.dtype] = torch.float32
+
+    @staticmethod
+    def scalar_device(device: torch.device) -> torch.device:
+        """Where state of one number per tensor lives, for parameters on `device`."""
+        return device
+
+    @classmethod
+    def obstacle(cls, device: torch.device, dtypes: set[torch.dtype]) -> str | None:
+        """Why it cannot step tensors of these dtypes on this device, if it cannot."""
+        return None
+
+    def __init__(self, program: Program, members: Sequence[Member], device: torch.device) -> None:
+        self.program, self.members, self.device = program, members, device
 
     @abstractmethod
     def source(self) -> str:
         """The code that runs."""
 
-    @abstractmethod
-    def compile(self) -> None:
-        """Get the kernels ready, if they are not."""
+    def compile(self) -> None:  # noqa: B027
+        """Get the kernels ready ahead of the first `bind`, which does it otherwise."""
 
     @abstractmethod
-    def set_present(self, members: Sequence[int]) -> None:
-        """Choose the tensors that take part from now on."""
+    def bind(self, operands: Operands) -> None:
+        """Take this step's tensors and numbers, and do all that can fail: compile, call host functions, group ids.
+
+        It changes no operand. Raises IdOutOfRange and CountsFull.
+        """
 
     @abstractmethod
-    def set_numbers(self, rows: Sequence[Sequence[Number]]) -> None:
-        """Give `program.numbers` for each group."""
+    def run(self, stages: range, shared: Mapping[str, Number]) -> None:
+        """Run these stages, and the `whole` functions whose arguments they produce.
+
+        `shared` has those of `program.shared` that the stages read. Reading stages may be run again.
+        """
 
     @abstractmethod
-    def set_shared(self, numbers: Mapping[str, Number]) -> None:
-        """Give those of `program.shared` that are known so far."""
+    def reduced(self, reduction: Node) -> Tensor:
+        """The results of a reduction that has been run, flat, member after member. Other shards are still missing."""
 
     @abstractmethod
-    def attach(self, operand: Node, member: int, tensor: Tensor) -> None:
-        """Point a slot or a scratch value at a tensor, until `release`."""
+    def set_reduced(self, reduction: Node, results: Tensor) -> None:
+        """Replace them. `results` may be on another device."""
 
-    def attach_stack(self, operand: Node, members: Sequence[int], stack: Tensor) -> None:
-        for at, member in enumerate(members):
-            self.attach(operand, member, stack[at])
-
-    def attach_entries(self, member: int, ids: Tensor, values: Tensor) -> None:
-        """Give a sparse gradient: contiguous row ids, in any order and with repeats, and a row of values for each."""
-        self.entries[member] = ids, values
+    def total(self, reduction: Node) -> Number:
+        """A per-tensor sum, added over the members. It is not asked for after `set_reduced`."""
+        return self.reduced(reduction).sum()
 
     @abstractmethod
-    def group_entries(self) -> None:
-        """Find equal ids. Raises IdOutOfRange."""
-
-    @abstractmethod
-    def column(self, value: Node) -> Tensor:
-        """A sum or coefficient of every tensor, as float64. A sum is zero for those that take no part."""
-
-    @abstractmethod
-    def set_column(self, value: Node, numbers: Tensor) -> None:
-        """Give the result of a host function, or replace a sum."""
-
-    def column_total(self, value: Node) -> Number:
-        return self.column(value).sum()
-
-    @abstractmethod
-    def prologue(self, stage: int) -> None: ...
-
-    @abstractmethod
-    def sweep(self, stage: int) -> None: ...
-
     def release(self) -> None:
-        """Let go of this step's tensors."""
-        self.entries.clear()
+        """Let go of everything that `bind` and `run` were given."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from enum import Enum
 from numbers import Real
 from typing import Any
@@ -21,21 +21,27 @@ class Kind(Enum):
     NEGATIVE = -1
     ZERO = 0
     POSITIVE = 1
-    FUNCTION = 2
-    UNUSABLE = 3
+    TINY = 2  # positive, but perhaps too small to hide a number that has been flushed to zero
+    FUNCTION = 3
+    UNUSABLE = 4
+
+    __hash__ = object.__hash__  # Enum's own runs in Python
 
 
-_ZERO, _POSITIVE, _NEGATIVE = Kind.ZERO, Kind.POSITIVE, Kind.NEGATIVE
+_ZERO, _POSITIVE, _NEGATIVE, _TINY = Kind.ZERO, Kind.POSITIVE, Kind.NEGATIVE, Kind.TINY
+_key_of = operator.attrgetter("attr")
+# The root of the smallest normal float32 is 1e-19, and vanishes beside this.
+_SIZEABLE = 1e-12
 
 
 def describe(value: Any) -> Hashable:
     """The part of a setting that can select a kernel. Numeric tensors count as positive, so they need not be read."""
     if type(value) is float or (isinstance(value, Real) and not isinstance(value, bool)):
-        return _ZERO if value == 0 else _NEGATIVE if value < 0 else _POSITIVE
+        return _POSITIVE if value >= _SIZEABLE else _ZERO if value == 0 else _NEGATIVE if value < 0 else _TINY
     if value is None or isinstance(value, bool | str | torch.dtype):
         return value
     if isinstance(value, torch.Tensor):
-        return Kind.UNUSABLE if value.numel() != 1 else bool(value) if value.dtype is torch.bool else _POSITIVE
+        return Kind.UNUSABLE if value.numel() != 1 else bool(value) if value.dtype is torch.bool else _TINY
     if isinstance(value, np.ndarray | np.bool_):
         return describe(value.tolist())
     if callable(value):
@@ -108,7 +114,11 @@ def _symbol(key: str, index: int | None, choice: Hashable) -> Any:
         raise RuleError(f"{key} must be a number, a 1-element tensor, a string, a bool or a tuple of those")
     if choice is Kind.FUNCTION:
         return _host_function(key)
-    return _Number(key, index, choice.value) if isinstance(choice, Kind) else choice
+    return _Number(key, index, min(choice.value, 1)) if isinstance(choice, Kind) else choice
+
+
+def read_numbers(settings: Mapping[str, Any], numbers: Sequence[Node]) -> list[Any]:
+    return [settings[key] if at is None else settings[key][at] for key, at in map(_key_of, numbers)]
 
 
 def read_number(settings: Mapping[str, Any], number: Node) -> Any:

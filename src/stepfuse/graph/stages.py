@@ -1,108 +1,162 @@
-"""Splitting a graph into sweeps over memory. Only the last stage writes, so a skipped step is atomic."""
+"""Splitting a graph into sweeps over memory. Only the last stages write, so a skipped step is atomic."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 from stepfuse.graph.nodes import GRAD, Level, Node, walk
 
-# The sum of squares of all gradients. The first stage of every batch contributes to it.
-GRAD_SQUARES = "grad_squares"
+# Their argument has one number per element, row or column, and their level is their reach.
+REDUCTIONS = ("sum", "square_sum", "max")
+_DOMAINS = (Level.ELEMENT, Level.ROW, Level.COLUMN)
 
 
-def comes_from_torch(value: Node) -> bool:
-    """Whether torch computes this value between sweeps, and the kernel only loads it."""
-    return value.op == "whole" or value.level in (Level.ROW, Level.COLUMN)
+class Time(NamedTuple):
+    """When a stage reads. All programs of a step keep the same time, so they can add up their sums between stages."""
+
+    epoch: int  # how many sums over all tensors it has waited for, one after the other
+    depth: int  # how many of its own tensor's since then
 
 
 def is_sweep_input(value: Node) -> bool:
-    return value.level is Level.TENSOR or comes_from_torch(value)
+    """Whether a sweep finds this value ready. Slots it loads, and everything else it computes."""
+    return value.level is Level.TENSOR or value.op in REDUCTIONS or value.op == "whole"
 
 
 def is_prologue_input(value: Node) -> bool:
-    return value.op in ("sum", "call")
+    """Whether a prologue finds this per-tensor value ready, though it has arguments."""
+    return value.op in (*REDUCTIONS, "call", "shared")
 
 
 @dataclass(frozen=True)
 class Stage:
-    """A prologue per tensor, then torch's part if there is one, then a sweep over the elements."""
+    """A prologue that computes per-tensor values, then a sweep over the tensor's elements, rows or columns."""
 
-    active: Node  # where false, the tensor is left alone
-    coefficients: tuple[Node, ...]  # what the prologue hands on
-    scratch: tuple[Node, ...]  # what torch hands to the sweep
-    sums: tuple[Node, ...]
-    stores: dict[Node, Node]  # destination: value
-
-    def stores_at(self, *levels: Level) -> dict[Node, Node]:
-        return {target: value for target, value in self.stores.items() if target.level in levels}
-
-    @property
-    def sweep_stores(self) -> dict[Node, Node]:
-        return self.stores_at(Level.ELEMENT, Level.BLOCK)
+    domain: Level
+    time: Time | None  # None if it writes
+    active: Node | None  # a per-tensor value; where it is false, nothing is swept or stored
+    coefficients: tuple[Node, ...]  # what the prologue computes, for this stage and later ones
+    scalar_stores: Mapping[Node, Node]  # destination: value; the prologue writes these last
+    reductions: tuple[Node, ...]
+    stores: Mapping[Node, Node]  # of the sweep; a destination is a slot, or a `whole` node that takes its argument
 
     @property
-    def torch_stores(self) -> dict[Node, Node]:
-        return self.stores_at(Level.ROW, Level.COLUMN)
+    def has_prologue(self) -> bool:
+        return bool(self.coefficients or self.scalar_stores)
+
+    @property
+    def sweep_roots(self) -> list[Node]:
+        return [*(each.args[0] for each in self.reductions), *self.stores.values()]
 
 
 class Program:
-    """Everything that one step does to one tensor."""
+    """One thing that a step does to one tensor.
 
-    def __init__(self, stores: dict[Node, Node], active: Node, grad_squares: Node | None) -> None:
-        self.stores = stores
-        self.grad_squares = grad_squares
-        nodes = walk([*([grad_squares] if grad_squares else []), active, *stores, *stores.values()])
-        depths = _depths(nodes)
-        last = max(depths.values())
-        always = Node("const", (), active.dtype, Level.TENSOR, True)
-        self.stages: list[Stage] = []
-        for depth in range(1, last + 1):
-            finished = [each for each in nodes if depths[each] == depth]
-            exports = {each: each.args[0] for each in finished if each.op == "whole"}
-            self.stages.append(_stage(always, tuple(each for each in finished if each.op == "sum"), exports))
-        self.stages.append(_stage(active, (), stores))
+    Args:
+        slots: the tensors that it is handed, in order. It need not use them all.
+        stores: the new value of each slot that it writes.
+        active: whether it writes at all; None if it always does.
+        sparse: it visits only the rows that a sparse gradient names.
+        counts: the float32 slots that must not be stepped once they hold `COUNT_LIMIT`.
+        results: values to compute even if no store needs them.
+    """
 
-        def having(op: str) -> tuple[Node, ...]:
-            return tuple(each for each in nodes if each.op == op)
+    def __init__(
+        self,
+        slots: tuple[Node, ...],
+        stores: tuple[tuple[Node, Node], ...],
+        active: Node | None,
+        sparse: bool,
+        counts: tuple[Node, ...],
+        results: tuple[Node, ...],
+    ) -> None:
+        self.slots, self.stores, self.sparse, self.counts = slots, dict(stores), sparse, counts
+        nodes = walk([*results, *([active] if active else []), *self.stores, *self.stores.values()])
+        known = _times_known(nodes)
 
-        self.slots = having("load")
-        self.grad = next((each for each in self.slots if each.attr == GRAD), None)
-        self.numbers, self.shared, self.calls = having("number"), having("shared"), having("call")
-        self.facts = having("fact")
-        self.scratch = tuple(dict.fromkeys(each for stage in self.stages for each in stage.scratch))
-        handed_on = (each for stage in self.stages for each in (stage.active, *stage.coefficients))
-        # Sums come first, stage by stage, so that each stage's sums are one run of columns.
-        sums = (each for stage in self.stages for each in stage.sums)
-        self.columns = {each: at for at, each in enumerate(dict.fromkeys([*sums, *self.calls, *handed_on]))}
+        def having(*ops: str) -> tuple[Node, ...]:
+            return tuple(each for each in nodes if each.op in ops)
+
+        self.grad = next((each for each in having("load") if each.attr == GRAD), None)
+        self.numbers, self.calls, self.wholes = having("number"), having("call"), having("whole")
+        self.reductions = having(*REDUCTIONS)
+        # Numbers that are the same for all tensors, by name. One with an argument is the total of that over them.
+        self.shared = tuple(dict.fromkeys(each.attr for each in having("shared")))
+        # For each such total: the epoch at whose end it is taken, and this program's per-tensor part of it.
+        self.totals = {each.attr: (known[each].epoch - 1, each.args[0]) for each in having("shared") if each.args}
+        # Values per row, column, matrix or element that one sweep leaves for later ones.
+        self.scratch = (*(each for each in self.reductions if each.level is not Level.TENSOR), *self.wholes)
         self.has_blocks = any(each.level is Level.BLOCK for each in nodes)
-        self.has_factors = any(each.level in (Level.ROW, Level.COLUMN) for each in nodes)
+        self.has_lines = any(each.level in (Level.ROW, Level.COLUMN) for each in nodes)
+
+        # Each tensor's float64 values, by their place in its record.
+        self.places: dict[Node, int] = {}
+        self._place([*(each for each in self.reductions if each.level is Level.TENSOR), *self.calls])
+        self.stages = list(self._reading_stages((*self.reductions, *self.wholes), known))
+        self.reading = range(len(self.stages))
+        self.stages += self._writing_stages(active)
+        self.writing = range(self.reading.stop, len(self.stages))
+
+    def _place(self, values: Iterable[Node]) -> tuple[Node, ...]:
+        new = tuple(each for each in dict.fromkeys(values) if each not in self.places)
+        self.places |= {each: at for at, each in enumerate(new, len(self.places))}
+        return new
+
+    def _reading_stages(self, swept: tuple[Node, ...], known: Mapping[Node, Time]) -> Iterable[Stage]:
+        for time in sorted({known[each.args[0]] for each in swept}):
+            for domain in _DOMAINS:
+                if due := [each for each in swept if (known[each.args[0]], each.args[0].level) == (time, domain)]:
+                    coefficients = self._place(_per_tensor_inputs(each.args[0] for each in due))
+                    reductions = tuple(each for each in due if each.op != "whole")
+                    exports = {each: each.args[0] for each in due if each.op == "whole"}
+                    yield Stage(domain, time, None, coefficients, {}, reductions, exports)
+
+    def _writing_stages(self, active: Node | None) -> Iterable[Stage]:
+        """Elements come first, since they read the old rows and columns. One prologue serves all three."""
+
+        def stores_at(*levels: Level) -> dict[Node, Node]:
+            return {target: value for target, value in self.stores.items() if target.level in levels}
+
+        if self.stores:
+            swept = stores_at(Level.BLOCK, *_DOMAINS).values()
+            coefficients = self._place([*([active] if active else []), *_per_tensor_inputs(swept)])
+            elements = stores_at(Level.ELEMENT, Level.BLOCK)
+            yield Stage(Level.ELEMENT, None, active, coefficients, stores_at(Level.TENSOR), (), elements)
+        for domain in (Level.ROW, Level.COLUMN):
+            if lines := stores_at(domain):
+                yield Stage(domain, None, active, (), {}, (), lines)
 
 
-@cache
-def _interned_program(stores: tuple[tuple[Node, Node], ...], active: Node, grad_squares: Node | None) -> Program:
-    return Program(dict(stores), active, grad_squares)
+_interned = cache(Program)
 
 
-def program(stores: dict[Node, Node], active: Node, grad_squares: Node | None = None) -> Program:
+def program(
+    slots: tuple[Node, ...],
+    stores: Mapping[Node, Node],
+    active: Node | None = None,
+    *,
+    sparse: bool = False,
+    counts: tuple[Node, ...] = (),
+    results: tuple[Node, ...] = (),
+) -> Program:
     """Equal graphs give the same object, so groups that differ only in their numbers share a batch."""
-    return _interned_program(tuple(stores.items()), active, grad_squares)
+    return _interned(slots, tuple(stores.items()), active, sparse, counts, results)
 
 
-def _depths(nodes: list[Node]) -> dict[Node, int]:
-    """How many sweeps must finish before each value is known."""
-    depths: dict[Node, int] = {}
+def _per_tensor_inputs(roots: Iterable[Node]) -> list[Node]:
+    return [each for each in walk(roots, is_sweep_input) if each.level is Level.TENSOR and each.op != "const"]
+
+
+def _times_known(nodes: list[Node]) -> dict[Node, Time]:
+    """The first time at which a stage can use each value."""
+    known: dict[Node, Time] = {}
     for each in nodes:
-        needs_a_sweep = each.op in ("sum", "whole") or (each.op == "shared" and each.attr == GRAD_SQUARES)
-        depths[each] = max((depths[arg] for arg in each.args), default=0) + needs_a_sweep
-    return depths
-
-
-def _stage(active: Node, sums: tuple[Node, ...], stores: dict[Node, Node]) -> Stage:
-    swept = [value for target, value in stores.items() if target.level in (Level.ELEMENT, Level.BLOCK)]
-    inputs = walk([*(each.args[0] for each in sums), *swept], is_sweep_input)
-    scratch = tuple(filter(comes_from_torch, inputs))
-    by_torch = [*scratch, *(value for target, value in stores.items() if target.level in (Level.ROW, Level.COLUMN))]
-    inputs += walk(by_torch, lambda each: each.level is Level.TENSOR or each.op == "whole")
-    coefficients = dict.fromkeys(each for each in inputs if each.level is Level.TENSOR and each.op != "const")
-    return Stage(active, tuple(coefficients), scratch, sums, stores)
+        epoch, depth = max((known[arg] for arg in each.args), default=Time(0, 0))
+        if each.op == "shared" and each.args:
+            known[each] = Time(epoch + 1, 0)
+        else:
+            known[each] = Time(epoch, depth + (each.op in (*REDUCTIONS, "whole")))
+    return known

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from stepfuse.graph.hyperparameters import Hyperparameters
-from stepfuse.graph.nodes import Level
+from stepfuse.graph.nodes import Level, joined_level
 from stepfuse.graph.rule import Count, PerColumn, PerRow, Rule, Scalar, Signed, State
 from stepfuse.graph.values import Operand, RuleError, Value, cast
 
@@ -48,7 +48,7 @@ class _StateView:
         if isinstance(kind, Count):
             raise RuleError(f"state.{name} is a count, which advances by itself")
         value, level = cast(new, old.node.dtype), level_of(kind)
-        if level is not Level.ELEMENT and value.node.level not in (level, Level.TENSOR):
+        if level is not Level.ELEMENT and joined_level([old.node, value.node]) is not level:
             raise RuleError(f"state.{name} holds one number per {level.value}, not one per {value.node.level.value}")
         self._assigned[name] = value
 

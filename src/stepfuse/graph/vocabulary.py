@@ -7,8 +7,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from stepfuse.graph.nodes import GRAD, Level, Node, node
-from stepfuse.graph.values import Operand, RuleError, Value, apply, as_float, cast
+from stepfuse.graph.nodes import Level, Node, node
+from stepfuse.graph.values import Operand, RuleError, Value, apply, as_float
 
 
 def where(condition: Operand, a: Operand, b: Operand) -> Value:
@@ -75,11 +75,25 @@ def position() -> Value:
     return _fact("position")
 
 
+def _reduce(op: str, x: Value, reach: Level = Level.TENSOR) -> Value:
+    summand = as_float(x).node
+    return Value(node(op, (summand,), torch.float64 if reach is Level.TENSOR else summand.dtype, reach))
+
+
+def _per_element(x: Value, functions: str = "total, mean and norm take") -> Value:
+    if not isinstance(x, Value) or x.node.level is not Level.ELEMENT:
+        raise RuleError(f"{functions} a value that has one number per element")
+    return x
+
+
+def shared(name: str, part: Value | None = None) -> Value:
+    """A number that is the same for every tensor of a step: given to the step, or the total of each tensor's `part`."""
+    return Value(node("shared", () if part is None else (part.node,), torch.float64, Level.TENSOR, name))
+
+
 def total(x: Value) -> Value:
     """The sum over the whole parameter, taken in float64."""
-    if x.node.level is not Level.ELEMENT:
-        raise RuleError("total, mean and norm take a value that has one number per element")
-    return Value(node("sum", (cast(x, torch.float64).node,), torch.float64, Level.TENSOR))
+    return _reduce("sum", _per_element(x))
 
 
 def mean(x: Value) -> Value:
@@ -104,32 +118,39 @@ def _split_factor(x: Value) -> tuple[Value, Value | None]:
 
 
 def square_sum(x: Value) -> Value:
-    wide = cast(x, torch.float64)
-    return total(wide * wide)
+    """The sum of squares over the whole parameter. It is finite even where a square is too large for `x`'s dtype."""
+    return _reduce("square_sum", _per_element(x))
 
 
 def norm(x: Value) -> Value:
     """The 2-norm of the whole parameter's values of `x`."""
-    inner, factor = _split_factor(x)
+    inner, factor = _split_factor(_per_element(x))
     length = sqrt(square_sum(inner))
     return length if factor is None else abs(factor) * length
 
 
-def mean_square(g: Value, dim: int) -> Value:
-    """The mean of the squared gradient along dimension -1 (one number per row) or -2 (one per column)."""
-    inner, factor = _split_factor(g)
-    stored = inner.node.args[0] if inner.node.op == "cast" else inner.node
-    if stored.attr != GRAD or dim not in (-1, -2):
-        raise RuleError("mean_square takes the gradient, and dimension -1 or -2")
-    result = Value(node("mean_square", (stored,), g.node.dtype, Level.ROW if dim == -1 else Level.COLUMN))
-    return result if factor is None else result * factor**2
+def _along(dim: int) -> tuple[Level, Value]:
+    """The reach of a sum along that dimension, and one over its length."""
+    if dim not in (-1, -2):
+        raise RuleError(f"dim must be -1, for one number per row, or -2, for one per column, not {dim!r}")
+    reach, length = (Level.ROW, "whole_width") if dim == -1 else (Level.COLUMN, "whole_height")
+    return reach, 1 / maximum(_fact(length), 1.0)
+
+
+def mean_square(x: Value, dim: int) -> Value:
+    """The mean of the squares along dimension -1 (one number per row) or -2 (one per column)."""
+    (inner, factor), (reach, share) = _split_factor(_per_element(x, "mean_square takes")), _along(dim)
+    result = _reduce("square_sum", inner * sqrt(share), reach)  # scaled first, so it overflows only if the mean does
+    return result if factor is None else result * factor * factor
 
 
 def row_mean(x: Value) -> Value:
     """The mean, over the rows of each matrix, of a value that has one number per row."""
+    if x.node.level is Level.MATRIX:
+        return x
     if x.node.level is not Level.ROW:
         raise RuleError("row_mean takes a value that has one number per row")
-    return Value(node("row_mean", (x.node,), x.node.dtype, Level.ROW))
+    return _reduce("sum", x * _along(-2)[1], Level.MATRIX)
 
 
 def whole(function: Callable[..., Tensor], x: Value, *hyperparameters: Value) -> Value:
