@@ -12,9 +12,8 @@ import torch
 from torch import Tensor
 
 from stepfuse.backends.cache import load_module
-from stepfuse.backends.gpu import helpers
 from stepfuse.backends.gpu.source import CHUNK_SIZE, gpu_source
-from stepfuse.backends.runner import Extent, IdOutOfRange, Number
+from stepfuse.backends.runner import IdOutOfRange, Member, Number
 from stepfuse.backends.tables import TableRunner
 from stepfuse.graph.nodes import BLOCK_SIZE, Node
 from stepfuse.graph.stages import Program
@@ -39,7 +38,7 @@ def _kernels(program: Program, sparse: bool) -> ModuleType:
 class GpuRunner(TableRunner):
     name = "gpu"
 
-    def __init__(self, program: Program, extents: Sequence[Extent], device: torch.device, sparse: bool) -> None:
+    def __init__(self, program: Program, extents: Sequence[Member], device: torch.device, sparse: bool) -> None:
         super().__init__(program, extents, device, sparse)
         self._kernels: ModuleType | None = None
         self._set_up_in_graph = False
