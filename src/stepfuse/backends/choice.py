@@ -7,7 +7,7 @@ import os
 import torch
 
 from stepfuse.backends.cpu.runner import CpuRunner
-from stepfuse.backends.eager import EagerRunner
+from stepfuse.backends.eager import EagerRunner, ObservedRunner
 from stepfuse.backends.gpu.runner import GpuRunner
 from stepfuse.backends.runner import Runner
 
@@ -27,4 +27,4 @@ def backend_for(device: torch.device, dtypes: set[torch.dtype]) -> tuple[type[Ru
 
 def observed_backend() -> type[Runner]:
     """The back end for a step that autograd, a tracer or a tensor subclass must see in full."""
-    return EagerRunner
+    return ObservedRunner

@@ -4,57 +4,67 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import cache
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from stepfuse.backends.interpreter import evaluate
-from stepfuse.backends.runner import Runner
-from stepfuse.graph.hyperparameters import read_number
-from stepfuse.graph.nodes import Node, walk
+from stepfuse.backends.interpreter import number_function
+from stepfuse.backends.runner import Member, Operands
+from stepfuse.graph.hyperparameters import read_numbers
+from stepfuse.graph.nodes import walk
+from stepfuse.graph.stages import Program
 
 
-def run_host_calls(
-    runner: Runner, settings: Sequence[Mapping[str, Any]], operands: Mapping[int, Mapping[Node, Tensor]]
-) -> None:
-    """Give the runner the results for each tensor. Tensors with equal arguments share one call."""
-    calls = runner.program.calls
-    leaves = [each for each in walk(calls) if each.op in ("load", "fact")]
-    columns = [
-        torch.stack([tensors[leaf].detach().reshape(()) for tensors in operands.values()]).tolist()
-        if leaf.op == "load"
-        else [getattr(runner.extents[member], leaf.attr) for member in operands]
-        for leaf in leaves
-    ]
-    results = [[0.0] * len(calls)] * len(runner.extents)
-    answered: dict[tuple[float, ...], list[float]] = {}
-    for member, *inputs in zip(operands, *columns, strict=True):
-        group = runner.extents[member].group
-        key = group, *inputs
-        if key not in answered:
-            answered[key] = _call(calls, settings[group], dict(zip(leaves, inputs, strict=True)))
-        results[member] = answered[key]
-    for call, column in zip(calls, torch.tensor(results, dtype=torch.float64, device="cpu").unbind(1), strict=True):
-        runner.set_column(call, column)
+class _Calls:
+    """A program's calls, and how their arguments follow from hyperparameters, facts and scalar state."""
+
+    def __init__(self, program: Program) -> None:
+        args = [arg for call in program.calls for arg in call.args]
+        numbers, facts, loads = ([each for each in walk(args) if each.op == op] for op in ("number", "fact", "load"))
+        self.facts, self.slots = [each.attr for each in facts], [program.slots.index(each) for each in loads]
+        self._numbers, self._arguments = numbers, number_function(args, [*numbers, *facts, *loads])
+        self._lengths = [(call.attr, len(call.args)) for call in program.calls]
+        self._computed = [at for at, arg in enumerate(args) if arg.op != "number"]
+
+    def results(self, settings: Mapping[str, Any], inputs: Sequence[float]) -> list[float]:
+        arguments = list(self._arguments((*map(float, read_numbers(settings, self._numbers)), *inputs)))
+        for at in self._computed:
+            if arguments[at] % 1 == 0:
+                arguments[at] = int(arguments[at])  # so that a count can index a table
+        results, remaining = [], iter(arguments)
+        for key, length in self._lengths:
+            args = tuple(islice(remaining, length))
+            result = settings[key](*args)
+            if not hasattr(result, "__float__") or not math.isfinite(result):
+                raise ValueError(f"{key}{args} returned {result!r}, not a finite number")
+            results.append(float(result))
+        return results
 
 
-def _call(calls: Sequence[Node], settings: Mapping[str, Any], inputs: Mapping[Node, float]) -> list[float]:
-    def fetch(leaf: Node) -> Tensor:
-        number = inputs[leaf] if leaf in inputs else read_number(settings, leaf)
-        return torch.tensor(float(number), dtype=torch.float64, device="cpu")
+_calls_of = cache(_Calls)
 
-    nodes = [arg for call in calls for arg in call.args]
-    numbers = dict(zip(nodes, (each.item() for each in evaluate(nodes, lambda _: False, fetch)), strict=True))
-    results = []
-    for call in calls:
-        # A count arrives as an int, so that it can index a table.
-        args = [
-            int(numbers[arg]) if arg.op != "number" and float(numbers[arg]).is_integer() else numbers[arg]
-            for arg in call.args
-        ]
-        result = settings[call.attr](*args)
-        if not hasattr(result, "__float__") or not math.isfinite(result):
-            raise ValueError(f"{call.attr}{tuple(args)} returned {result!r}, not a finite number")
-        results.append(float(result))
-    return results
+
+def _read(scalars: Sequence[Tensor]) -> list[float]:
+    if scalars[0].is_cpu:
+        return list(map(Tensor.item, scalars))
+    return torch.stack([each.detach().reshape(()) for each in scalars]).tolist()  # one wait for all
+
+
+def call_results(program: Program, members: Sequence[Member], operands: Operands) -> list[list[float]]:
+    """For each of `program.calls`, its result for each member. Members with equal arguments share one call."""
+    calls, count = _calls_of(program), len(members)
+    keys = list(
+        zip(
+            [each.group for each in members],
+            *([float(each.fact(name)) for each in members] for name in calls.facts),
+            *[_read(operands.tensors[at * count : (at + 1) * count]) for at in calls.slots],
+            strict=True,
+        )
+    )
+    if keys.count(first := keys[0]) == count:
+        return [[each] * count for each in calls.results(operands.settings[first[0]], first[1:])]
+    answers = {key: calls.results(operands.settings[key[0]], key[1:]) for key in dict.fromkeys(keys)}
+    return list(map(list, zip(*map(answers.__getitem__, keys), strict=True)))

@@ -1,11 +1,15 @@
-"""Evaluating graphs with torch operations."""
+"""Evaluating graphs operation by operation: on tensors, and per-tensor values on Python's numbers."""
 
 from __future__ import annotations
 
+import math
 import operator
 from collections import Counter
 from collections.abc import Callable, Sequence
+from ctypes import c_float
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -34,7 +38,7 @@ def from_blocks(per_block: Tensor, shape: torch.Size) -> Tensor:
     return per_block.repeat_interleave(BLOCK_SIZE, 1)[:, : shape[1:].numel()].reshape(shape)
 
 
-_OPERATIONS: dict[str, Callable[..., Tensor]] = {
+OPERATIONS: dict[str, Callable[..., Tensor]] = {
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,
@@ -46,6 +50,7 @@ _OPERATIONS: dict[str, Callable[..., Tensor]] = {
     "exp": torch.exp,
     "log": torch.log,
     "floor": torch.floor,
+    "flush": lambda x: x,  # only kernels gain by it
     "lt": operator.lt,
     "le": operator.le,
     "eq": operator.eq,
@@ -60,21 +65,19 @@ _OPERATIONS: dict[str, Callable[..., Tensor]] = {
 }
 
 
-def _compute(value: Node, args: list[Tensor]) -> Tensor:
+def compute(value: Node, args: list[Tensor]) -> Tensor:
     if value.op == "const":
         return torch.tensor(value.attr, dtype=value.dtype, device="cpu")
     if value.op == "bitcast":
         return args[0].view(value.dtype)
     if value.op == "cast":
-        if value.dtype is torch.float64 and args[0].is_mps:
-            return args[0].cpu().double()  # Apple's GPUs have no float64, and only sums ask for it
         wraps = value.dtype is torch.int32 and args[0].is_floating_point()
         return (args[0].long() if wraps else args[0]).to(value.dtype)
     if value.op == "where":
         # Given a constant on the CPU, torch.where would wait for the device to take it.
         pairs = zip(value.args, args, strict=True)
         args = [args[0].new_full((), arg.attr, dtype=arg.dtype) if arg.op == "const" else each for arg, each in pairs]
-    return _OPERATIONS[value.op](*args)
+    return OPERATIONS[value.op](*args)
 
 
 def evaluate(roots: Sequence[Node], is_input: Callable[[Node], bool], fetch: Callable[[Node], Tensor]) -> list[Tensor]:
@@ -90,9 +93,85 @@ def evaluate(roots: Sequence[Node], is_input: Callable[[Node], bool], fetch: Cal
         if is_leaf(value):
             known[value] = fetch(value)
             continue
-        known[value] = _compute(value, [known[arg] for arg in value.args])
+        known[value] = compute(value, [known[arg] for arg in value.args])
         for arg in value.args:
             uses[arg] -= 1
             if not uses[arg]:
                 del known[arg]  # these can be as large as the parameter
     return [known[root] for root in roots]
+
+
+_ON_NUMBERS = {
+    "add": "{} + {}",
+    "sub": "{} - {}",
+    "mul": "{} * {}",
+    "div": "{} / {}",
+    "power": "pow({}, {})",
+    "neg": "-{}",
+    "absolute": "abs({})",
+    "sqrt": "sqrt({})",
+    "exp": "exp({})",
+    "log": "log({})",
+    "floor": "float(floor({}))",
+    "flush": "{}",
+    "lt": "{} < {}",
+    "le": "{} <= {}",
+    "eq": "{} == {}",
+    "ne": "{} != {}",
+    "where": "{1} if {0} else {2}",
+    "bit_and": "{} & {}",
+    "bit_or": "{} | {}",
+    "bit_xor": "{} ^ {}",
+    "shift_left": "{} << {}",
+    "shift_right": "({} & 0xFFFFFFFF) >> {}",
+}
+_ON_FLOATS = ("pow", "sqrt", "exp", "log", "floor")
+_FAST = {name: getattr(math, name) for name in _ON_FLOATS} | {"float": float}
+# Python raises where IEEE arithmetic gives an infinity or NaN. NumPy does not, and is slower.
+_TOTAL = {name: getattr(np, name.replace("pow", "power")) for name in _ON_FLOATS} | {"float": np.float64}
+
+
+def _number_expression(value: Node, args: list[str]) -> str:
+    if value.op == "const":
+        return f"float('{value.attr}')" if value.dtype.is_floating_point else repr(value.attr)
+    if value.op == "bitcast":
+        source, target = (str(each.dtype).removeprefix("torch.") for each in (value.args[0], value))
+        text = f"np.{source}({args[0]}).view(np.{target}).item()"
+        return f"float({text})" if value.dtype.is_floating_point else text
+    text = args[0] if value.op == "cast" else _ON_NUMBERS[value.op].format(*args)
+    if value.dtype is torch.float32:
+        return f"float(c_float({text}).value)"
+    if value.op == "cast" and value.dtype is torch.int32:
+        text = f"(int({text}) if isfinite({text}) else 0)"
+    elif value.op == "cast":
+        return f"{'bool' if value.dtype is torch.bool else 'float'}({text})"
+    wraps = value.dtype is torch.int32 and value.op in ("add", "sub", "mul", "shift_left", "cast")
+    return f"(({text}) + 0x80000000 & 0xFFFFFFFF) - 0x80000000" if wraps else text
+
+
+def number_function(roots: Sequence[Node], inputs: Sequence[Node]) -> Callable[[Sequence[float]], tuple[Any, ...]]:
+    """A function from the numbers of `inputs` to those of `roots`. All are per-tensor values."""
+    names = {each: f"v{at}" for at, each in enumerate(inputs)}
+    lines = [f"def function({', '.join(names.values())}):"]
+    for value in walk(roots, names.__contains__):
+        if value not in names:
+            lines.append(f"    v{len(names)} = {_number_expression(value, [names[arg] for arg in value.args])}")
+            names[value] = f"v{len(names)}"
+    lines.append(f"    return ({''.join(names[each] + ', ' for each in roots)})")
+    code = compile("\n".join(lines), "<stepfuse prologue>", "exec")
+
+    def define(functions: dict[str, Any]) -> Callable[..., tuple[Any, ...]]:
+        defined: dict[str, Any] = {}
+        exec(code, {"np": np, "c_float": c_float, "isfinite": math.isfinite, **functions}, defined)
+        return defined["function"]
+
+    fast, total = define(_FAST), define(_TOTAL)
+
+    def function(numbers: Sequence[float]) -> tuple[Any, ...]:
+        try:
+            return fast(*numbers)
+        except (ArithmeticError, ValueError):
+            with np.errstate(all="ignore"):
+                return tuple(np.asarray(each).item() for each in total(*map(np.float64, numbers)))
+
+    return function
