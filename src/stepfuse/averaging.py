@@ -9,15 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepfuse.plan.shards import local
-from stepfuse.rewrites import EMA, EMA_STEP
-from stepfuse.runtime import params_of
+from stepfuse.selection import params_of
+from stepfuse.tensors.shards import local
+from stepfuse.update.average import EMA, EMA_STEP
 
 
 def _averages(optimizer: torch.optim.Optimizer) -> dict[Tensor, Tensor]:
-    """A parameter that has not been stepped yet is its own average, and is left out."""
+    """A parameter that has not been stepped yet, or not since it was resized, is its own average, and is left out."""
     states = {param: optimizer.state.get(param, {}) for param in params_of(optimizer.param_groups)}
-    averages = {param: state[EMA] for param, state in states.items() if EMA in state and state.get(EMA_STEP, 1) > 0}
+    averages = {
+        param: state[EMA]
+        for param, state in states.items()
+        if getattr(state.get(EMA), "shape", None) == param.shape and state.get(EMA_STEP, 1) > 0
+    }
     if not averages and all(group.get("ema_decay") is None for group in optimizer.param_groups):
         raise RuntimeError("this optimizer keeps no average; construct it with ema_decay")
     return averages

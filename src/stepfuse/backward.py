@@ -11,10 +11,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from stepfuse.plan.engine import Operands, engine_for
-from stepfuse.plan.shards import is_dtensor
-from stepfuse.rewrites import EMA
-from stepfuse.runtime import Runtime, keep_state, operands_of
+from stepfuse.runtime import Runtime
+from stepfuse.selection import label_at, params_of, select
+from stepfuse.tensors.shards import is_dtensor
 
 
 class _Pass:
@@ -47,8 +46,7 @@ class BackwardHandle:
     def __init__(self, optimizer: torch.optim.Optimizer, runtime: Runtime) -> None:
         runtime.refuse_in_backward_mode("step_in_backward()")
         self._optimizer, self._runtime = optimizer, runtime
-        everything = operands_of(optimizer)
-        self._params, self._label = list(everything.params), everything.label
+        self._params, self._label = params_of(optimizer.param_groups), partial(label_at, optimizer.param_groups)
         self._groups = [number for number, group in enumerate(optimizer.param_groups) for _ in group["params"]]
         trainable = [index for index, param in enumerate(self._params) if param.requires_grad]
         for index in trainable:
@@ -57,9 +55,6 @@ class BackwardHandle:
                 raise RuntimeError(
                     f"{self._label(index)} has a gradient, which the first step would add; call zero_grad() first"
                 )
-        self._engines = [
-            engine_for(runtime.rule, optimizer.defaults, first_position=index) for index in range(len(self._params))
-        ]
         self._lock = threading.Lock()
         self._pass: Callable[[], _Pass | None] = lambda: None
         self._hooks = []
@@ -109,23 +104,23 @@ class BackwardHandle:
                 "with activation checkpointing, pass use_reentrant=False"
             )
         stepped.add(index)
-        self._step(index, param.grad)
+        self._step([index], index)
         param.grad = None
 
-    def _step(self, index: int, grad: Tensor | None) -> None:
-        param, state = self._params[index], self._optimizer.state
-        group = {**self._optimizer.param_groups[self._groups[index]], "params": [param]}
-
-        keep = partial(keep_state, state, [param])
-        self._engines[index].step(
-            Operands([group], [param], [grad], [state.get(param)], keep, lambda _: self._label(index)), {}
+    def _step(self, positions: list[int], part: int | None) -> None:
+        planner, selection = (
+            self._runtime.planner,
+            select(self._optimizer, positions, [self._params[at] for at in positions]),
         )
+        planner.step(planner.read(selection.groups), selection, {}, part)
 
     def _finish(self, stepped: set[int]) -> None:
         self._pass = lambda: None
-        for index, param in enumerate(self._params):
-            if index not in stepped and EMA in self._optimizer.state.get(param, ()):
-                self._step(index, None)
+        if self._runtime.planner.read(self._optimizer.param_groups).visits_idle:
+            state, params = self._optimizer.state, enumerate(self._params)
+            self._step(
+                [at for at, param in params if at not in stepped and param.grad is None and state.get(param)], None
+            )
         self._optimizer._opt_called = True  # type: ignore[attr-defined]  # or schedulers warn of a missing step
 
     def remove(self) -> None:

@@ -4,19 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from copy import deepcopy
+from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim.optimizer import StateDict
+from torch.utils._pytree import tree_map_only
 
 from stepfuse.graph.rule import Count, Rule
 from stepfuse.options import OPTIONS
-from stepfuse.plan.engine import blaming, engine_for
-from stepfuse.plan.memory import Refusal
+from stepfuse.options import OPTIONS
+from stepfuse.plan.planner import Planner
 from stepfuse.plan.recipe import Recipe
-from stepfuse.plan.state import ENGINE_KEYS, conform, holds
-from stepfuse.runtime import Runtime, operands_of
-from stepfuse.storage.formats import CODES, SCALES
+from stepfuse.runtime import Runtime
+from stepfuse.selection import select_where
+from stepfuse.storage.formats import CODES
+from stepfuse.tensors.meta import Refusal
+from stepfuse.tensors.state import copy_of, holds
+from stepfuse.update.rule_builder import RuleBuilder
 
 # torch's SGD would take a missing buffer for a fresh one. This number in its place makes it fail instead.
 _CODED_MARK = 8
@@ -48,30 +54,28 @@ def load(optimizer: torch.optim.Optimizer, saved: StateDict, runtime: Runtime) -
         _merged(own, theirs, runtime.rule)
         for own, theirs in zip(optimizer.param_groups, saved["param_groups"], strict=True)
     ]
-    for group in groups:
-        runtime.check_peers(group)
-    engine = engine_for(runtime.rule, optimizer.defaults)
-    engine.read_groups(groups)
+    planner = Planner(runtime.builder)
+    context = planner.context(planner.read(groups), groups)
 
-    operands, remaining, states = operands_of(optimizer), dict(saved["state"]), {}
+    everyone, remaining, states = select_where(optimizer, lambda _: True), dict(saved["state"]), {}
     keys = [key for group in saved["param_groups"] for key in group["params"]]
-    for index, (key, param, settings) in enumerate(
-        zip(keys, operands.params, engine.settings_per_param(), strict=True)
-    ):
+    recipes = []  # the context forgets those that nobody holds
+    for position, (key, param) in enumerate(zip(keys, everyone.params, strict=True)):
         # JSON and some checkpoint formats turn keys into strings.
-        state = remaining.pop(key if key in remaining else str(key), None)
-        if state:
-            with blaming(index, operands.label), torch.inference_mode(False), torch.no_grad():
-                recipe = engine.recipe(index, param, None, state, settings)
-                _check_complete(state, recipe, runtime.rule)
-                states[param] = conform(state, recipe, engine.initials(settings), copy=True, fill=False)
+        if state := remaining.pop(key if key in remaining else str(key), None):
+            with everyone.blaming(position), torch.inference_mode(False), torch.no_grad():
+                gradient = context.gradient_meta(position, param, None)
+                recipes.append(recipe := context.recipe(position, param, gradient, state, is_saved=True))
+                _check_complete(state, recipe, runtime.builder)
+                states[param] = copy_of(state, recipe.state)
+                for name in filter(runtime.builder.is_foreign, state):
+                    states[param][name] = tree_map_only(Tensor, partial(_moved_to, param, name), states[param][name])
 
     # In place, so that wrappers and schedulers that hold these see the change.
     optimizer.state.clear()
     optimizer.state.update(remaining | states)
     for own, merged in zip(optimizer.param_groups, groups, strict=True):
         own.update(merged)
-    runtime.engine.plan = None
 
 
 def _merged(own: Mapping[str, Any], saved: Mapping[str, Any], rule: Rule) -> dict[str, Any]:
@@ -87,17 +91,18 @@ def _merged(own: Mapping[str, Any], saved: Mapping[str, Any], rule: Rule) -> dic
     return merged
 
 
-def _check_complete(state: Mapping[str, Any], recipe: Recipe, rule: Rule) -> None:
+def _moved_to(param: Tensor, key: str, tensor: Tensor) -> Tensor:
+    """State that the user has added follows its parameter, as in torch. Whole numbers stay whole."""
+    if key == "step":
+        return tensor
+    return tensor.to(param.device, param.dtype if param.is_floating_point() and tensor.is_floating_point() else None)
+
+
+def _check_complete(state: Mapping[str, Any], recipe: Recipe, builder: RuleBuilder) -> None:
     """Refuse a state that would go on as if it were fresh."""
-    update = recipe.update
-    saved = [key for key, value in state.items() if value is not None and key not in ENGINE_KEYS]
-    needed = {name: entry.kind for name, entry in update.entries.items() if name not in ENGINE_KEYS}
-    foreign = [key for key in saved if key.removesuffix(CODES).removesuffix(SCALES) not in rule.state]
-    for name, kind in needed.items():
-        may_lack = (
-            (name not in update.counts_read or kind.optional)
-            if isinstance(kind, Count)
-            else kind.optional and not foreign
-        )
-        if saved and not holds(state, name) and not may_lack:
+    saved = [key for key, value in state.items() if value is not None and not builder.is_added(key)]
+    has_foreign = any(map(builder.is_foreign, saved))
+    for name, entry in recipe.update.entries.items():
+        may_lack = entry.may_lack and (isinstance(entry.kind, Count) or not has_foreign)
+        if saved and entry.is_declared and not holds(state, name) and not may_lack:
             raise Refusal(f"the checkpoint has no {name!r} for it, only {saved}; is it from another optimizer?")

@@ -5,47 +5,31 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Generator, Iterable
-from functools import cache
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from stepfuse.graph.hyperparameters import Hyperparameters
-from stepfuse.graph.nodes import GRAD
-from stepfuse.graph.stages import GRAD_SQUARES, program
-from stepfuse.graph.values import cast
-from stepfuse.graph.vocabulary import sqrt, square_sum
-from stepfuse.plan.engine import Engine, Operands, remembered_engine
-from stepfuse.plan.shards import Sharding, is_dtensor, local, placed_like
-from stepfuse.rewrites import Choices, Form, Update, clip_factor, shared
+from stepfuse.plan.borrowed import planner_for
+from stepfuse.plan.planner import Selection
+from stepfuse.selection import NO_STATE
 from stepfuse.storage.choice import working_dtype
-from stepfuse.storage.formats import Nearest, Plain
+from stepfuse.tensors.meta import is_plain
+from stepfuse.tensors.shards import Sharding, is_dtensor, local, placed_like
+from stepfuse.update.clip_builder import ClipBuilder
+from stepfuse.update.gradient import GRAD_SQUARES
 
 _is_sparse = attrgetter("is_sparse")
 
 
-@cache
-def _build(choices: Choices, form: Form, sparse: bool) -> Update:
-    """Sum the squares, then scale if that changes anything. Sparse values are scaled afterwards, by torch."""
-    hp = Hyperparameters(dict(choices))
-    stored = (Nearest if form.grad.itemsize < 4 else Plain)(GRAD, form.grad)
-    grad, total_norm = stored.decode(), sqrt(shared(GRAD_SQUARES))
-    factor = clip_factor(hp.max_norm, total_norm)
-    active = (factor != 1) & (total_norm < math.inf) if hp.error_if_nonfinite else factor != 1
-    (scaled,) = stored.encode(grad * factor, lambda: cast(0, torch.int32))
-    stores = {} if sparse else {stored.slots[0]: scaled.node}
-    return Update(program(stores, active.node, square_sum(grad).node), lazy=True)
-
-
-def _new_engine() -> Engine:
-    return Engine(_build, {"max_norm": 1.0, "error_if_nonfinite": False})
+def _label(_: object, position: int) -> str:
+    return f"parameters[{position}]"
 
 
 def _are_ordinary(grads: list[Any]) -> bool:
     """Whether all are dense, local and in memory of their own."""
-    if set(map(type, grads)) != {Tensor} or any(map(_is_sparse, grads)):
+    if set(map(type, grads)) != {Tensor} or any(map(_is_sparse, grads)) or not is_plain(grads[0]):
         return False
     return len(set(map(Tensor.data_ptr, grads))) == len(grads)
 
@@ -57,7 +41,7 @@ def _separate(params: list[Tensor]) -> list[Any]:
     for index, grad in enumerate(grads):
         if is_dtensor(grad):
             params[index].grad = grads[index] = placed_like(grad, params[index])
-        elif type(grad) is Tensor and not grad.is_sparse:
+        elif type(grad) is Tensor and not grad.is_sparse and is_plain(grad):
             if (address := grad.data_ptr()) in seen and address:
                 params[index].grad = grads[index] = grad.clone()
             seen.add(address)
@@ -66,14 +50,14 @@ def _separate(params: list[Tensor]) -> list[Any]:
 
 def _fused_norm(params: list[Tensor], grads: list[Any], first: Tensor, max_norm: float, strict: bool) -> Tensor:
     """Clip the dense gradients, and return the 2-norm of all."""
-    # The engine takes a global norm whenever max_grad_norm is set.
-    group = {"params": params, "max_grad_norm": 1.0, "max_norm": max_norm, "error_if_nonfinite": strict}
-    operands = Operands([group], params, grads, [None] * len(params), lambda *_: None, "parameters[{}]".format)
-    squares = remembered_engine(_new_engine, (), id(params[0]), len(params)).step(operands, {})
+    groups = [{"params": params, "max_norm": max_norm, "error_if_nonfinite": strict}]
+    selection = Selection(groups, range(len(params)), params, grads, [NO_STATE] * len(params), lambda *_: None, _label)
+    planner = planner_for(params, ClipBuilder)
+    squares = planner.step(planner.read(groups), selection.with_gradients(), {})[GRAD_SQUARES]
     dtype = working_dtype(first.dtype.to_real())
     if isinstance(squares, Tensor):
         return squares.sqrt().to(first.device, dtype)
-    return torch.tensor(math.sqrt(squares or 0.0), dtype=dtype, device=first.device)
+    return torch.tensor(math.sqrt(squares), dtype=dtype, device=first.device)
 
 
 @torch.no_grad()

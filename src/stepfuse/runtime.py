@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -15,44 +14,15 @@ from torch import Tensor
 
 from stepfuse.backends.runner import Number
 from stepfuse.graph.rule import Rule
-from stepfuse.plan.engine import Operands, engine_for, scaler_numbers
-from stepfuse.plan.explain import explain
-from stepfuse.rewrites import FOUND_INF, GRAD_SCALE
+from stepfuse.plan.planner import Planner, Selection
+from stepfuse.plan.survey import Survey
+from stepfuse.selection import GradientScan, params_of, select_where
+from stepfuse.selection import label_of as label_of
+from stepfuse.tensors.meta import is_plain
+from stepfuse.update.gradient import FOUND_INF, GRAD_SCALE, GRAD_SQUARES, scaler_inputs
+from stepfuse.update.rule_builder import RuleBuilder
 
 _FLOAT32_MAX = torch.finfo(torch.float32).max
-
-
-def label_of(groups: Sequence[Mapping[str, Any]], group: int, index: int) -> str:
-    names = groups[group].get("param_names")
-    return f"parameter {names[index]!r}" if names else f"parameter {index} of group {group}"
-
-
-def _label(groups: Sequence[Mapping[str, Any]], index: int) -> str:
-    for number, group in enumerate(groups):
-        if index < len(group["params"]):
-            return label_of(groups, number, index)
-        index -= len(group["params"])
-    raise IndexError(index)
-
-
-def keep_state(state: Any, params: Sequence[Tensor], index: int, new: dict[str, Any]) -> None:
-    """In place, since a caller may hold the dict."""
-    entries = state[params[index]]
-    entries.clear()
-    entries.update(new)
-
-
-def params_of(groups: Sequence[Mapping[str, Any]]) -> list[Tensor]:
-    return groups[0]["params"] if len(groups) == 1 else [param for group in groups for param in group["params"]]
-
-
-def operands_of(optimizer: torch.optim.Optimizer) -> Operands:
-    groups, state = optimizer.param_groups, optimizer.state
-    params = params_of(groups)
-    grads = [param.grad for param in params]
-    return Operands(
-        groups, params, grads, list(map(state.get, params)), partial(keep_state, state, params), partial(_label, groups)
-    )
 
 
 class Runtime:
@@ -60,14 +30,14 @@ class Runtime:
         with torch.inference_mode(False):
             self.grad_norm = torch.zeros((), dtype=torch.float32, device="cpu")
             self.skipped_steps = torch.zeros((), dtype=torch.int64, device="cpu")
-        self.start(rule, defaults)
-        self.peers = peers
+        self.start(rule, defaults, peers)
 
-    def start(self, rule: Rule, defaults: Mapping[str, Any]) -> None:
+    def start(self, rule: Rule, defaults: Mapping[str, Any], peers: Any = None) -> None:
         """Set up the part that is not pickled: it holds addresses, or belongs to this process."""
-        self.rule = rule
-        self.engine = engine_for(rule, defaults)
-        self.peers = None  # the process group of a ZeroRedundancyOptimizer
+        self.rule, self.peers = rule, peers
+        self.builder = RuleBuilder(rule, defaults)
+        self.planner = Planner(self.builder, peers)
+        self._scan = GradientScan()
         self.swapped = False
         self.backward_hooks: list[Any] = []
 
@@ -75,30 +45,42 @@ class Runtime:
         return {"grad_norm": self.grad_norm, "skipped_steps": self.skipped_steps}
 
     def step(self, optimizer: torch.optim.Optimizer) -> None:
-        own = optimizer.__dict__  # GradScaler sets these around its call
-        shared = scaler_numbers(own.get("grad_scale"), own.get("found_inf"))
-        squares = self.engine.step(operands_of(optimizer), shared, self.peers)
-        if shared or squares is not None:
-            self.record(squares, shared)
+        own, state = optimizer.__dict__, optimizer.state  # GradScaler sets its numbers around its call
+        inputs = scaler_inputs(own.get("grad_scale"), own.get("found_inf"))
+        settings = self.planner.read(optimizer.param_groups)
+        selection = self._scan.select(optimizer)
+        if settings.visits_idle and type(selection.positions) is not range:
+            selection = select_where(optimizer, lambda param: param.grad is not None or state.get(param))
+        shared = self.planner.step(settings, selection, inputs)
+        if settings.values[0]["max_grad_norm"] is not None:
+            self._record(shared.get(GRAD_SQUARES, 0.0), inputs)
+        elif inputs:
+            self._record(None, inputs)
+
+    def _survey(self, selection: Selection, inputs: tuple[str, ...] = (), **options: Any) -> Survey:
+        settings = self.planner.read(selection.groups)
+        return Survey(self.planner.context(settings, selection.groups, inputs), selection, **options)
 
     def allocate(self, optimizer: torch.optim.Optimizer) -> None:
         """Create the state of every parameter that could ever be trained."""
-        self.engine.allocate(
-            operands_of(optimizer), lambda param: param.is_floating_point() or param.is_complex(), False, False
-        )
+        floats = select_where(optimizer, lambda param: param.is_floating_point() or param.is_complex())
+        self._survey(floats).allocate(self.planner.read(optimizer.param_groups))
 
     def preinitialize(self, optimizer: torch.optim.Optimizer, sparse_too: bool = False) -> None:
         self.follow_device(optimizer.param_groups)
-        for scaled in (True, False) if getattr(optimizer, "_step_supports_amp_scaling", False) else (False,):
-            self.engine.allocate(operands_of(optimizer), lambda param: param.requires_grad, scaled, True)
-        if sparse_too:
-            for index, param in enumerate(params_of(optimizer.param_groups)):
-                if param.dim() == 2 and param.is_contiguous():
-                    self.engine.expect_sparse(index, param)
-            self.preinitialize(optimizer)
+        trainable = select_where(optimizer, lambda param: param.requires_grad or param.grad is not None)
+        tables = select_where(optimizer, lambda param: sparse_too and param.requires_grad and param.dim() == 2)
+        may_be_scaled = getattr(optimizer, "_step_supports_amp_scaling", False)
+        for inputs in ((), tuple(scaler_inputs(1.0, 0.0)))[: 1 + may_be_scaled]:
+            self._survey(trainable, inputs).compile()
+            self._survey(trainable, inputs, gradient=lambda _: None).compile()
+            self._survey(tables, inputs, gradient=lambda dense: dense._replace(strides=None, sparse_dims=1)).compile()
+        self._survey(trainable).allocate(self.planner.read(optimizer.param_groups))
 
     def explain(self, optimizer: torch.optim.Optimizer, code: bool) -> str:
-        return explain(self.engine, operands_of(optimizer), code)
+        state = optimizer.state
+        used = select_where(optimizer, lambda param: param.requires_grad or param.grad is not None or state.get(param))
+        return self._survey(used, self.planner.last_inputs).explain(code)
 
     def follow_device(self, groups: Sequence[Mapping[str, Any]]) -> None:
         device = next((param.device for param in params_of(groups) if param.is_cuda), None)
@@ -109,30 +91,31 @@ class Runtime:
         with torch.inference_mode(False):
             self.grad_norm, self.skipped_steps = self.grad_norm.to(device), self.skipped_steps.to(device)
 
-    def record(self, squares: Number | None, scaler: Mapping[str, Number]) -> None:
+    def _record(self, squares: Number | None, scaler: Mapping[str, Number]) -> None:
         """Note a step's norm and whether it was skipped. The writes are in place, so a CUDA graph replays them."""
         if isinstance(squares, float) and not scaler and squares < _FLOAT32_MAX**2:
             self.grad_norm.fill_(math.sqrt(squares))
             return
         tensors = [each for each in (squares, *scaler.values()) if isinstance(each, Tensor)]
+        if not all(map(is_plain, tensors)):  # a tracer's stand-ins have no values
+            return
         if tensors and tensors[0].device != self.grad_norm.device:
             self._move_to(tensors[0].device)
 
         def here(number: Number) -> Any:
             return number.detach().reshape(()).to(self.grad_norm.device) if isinstance(number, Tensor) else number
 
-        skipped = here(scaler.get(FOUND_INF, 0.0)) != 0
+        skipped = here(scaler[FOUND_INF]) != 0 if scaler else False
         if squares is not None:
-            norm = torch.as_tensor(here(squares), dtype=torch.float64).sqrt() / here(scaler.get(GRAD_SCALE, 1.0))
-            self.grad_norm.copy_(norm)
-            skipped = ~norm.isfinite() | skipped
-        self.skipped_steps += skipped
-
-    def check_peers(self, group: Mapping[str, Any]) -> None:
-        if self.peers is not None and group.get("ema_decay") is not None:
-            raise ValueError(
-                "ema_decay cannot work under ZeroRedundancyOptimizer: each rank would average only its own parameters"
+            norm = (
+                here(squares).sqrt()
+                if isinstance(squares, Tensor)
+                else torch.tensor(squares, dtype=torch.float64).sqrt()
             )
+            norm = norm / here(scaler[GRAD_SCALE]) if scaler else norm
+            self.grad_norm.copy_(norm)
+            skipped = ~(norm < math.inf) | skipped if scaler else ~(norm < math.inf)
+        self.skipped_steps += skipped
 
     def refuse_while_swapped(self, action: str) -> None:
         if self.swapped:

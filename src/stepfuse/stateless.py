@@ -3,18 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import repeat
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from stepfuse.graph.rule import Rule
-from stepfuse.plan.engine import Engine, Operands, engine_for, remembered_engine, scaler_numbers
-from stepfuse.rewrites import VERSION
+from stepfuse.plan.borrowed import planner_for
+from stepfuse.plan.planner import Selection
+from stepfuse.selection import NO_STATE
+from stepfuse.update.formats import VERSION
+from stepfuse.update.gradient import scaler_inputs
+from stepfuse.update.rule_builder import RuleBuilder
 
 
-def _new_engine(rule: Rule, *keys: str) -> Engine:
-    return engine_for(rule, dict.fromkeys(keys), caller_owns_state=True)
+def _builder(rule: Rule, *keys: str) -> RuleBuilder:
+    return RuleBuilder(rule, dict.fromkeys(keys))
+
+
+def _label(_: object, position: int) -> str:
+    return f"params[{position}]"
 
 
 def count_tensors(counts: Iterable[float], params: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -41,20 +50,17 @@ def step_lists(
     for key, column in (("gradients", grads), *columns.items()):
         if len(column) != len(params):
             raise ValueError(f"got {len(params)} parameters, but {len(column)} entries for {key}")
-    states: list[Any] = [dict(zip(columns, row, strict=False)) for row in zip(*columns.values(), strict=True)] or [
-        {}
-    ] * len(params)
+    states = list(map(dict, map(zip, repeat(columns), zip(*columns.values(), strict=True)))) or [NO_STATE] * len(params)
 
-    def keep(index: int, new: dict[str, Any]) -> None:
+    def keep(selection: Selection, index: int, new: dict[str, Any]) -> None:
         for key, column in columns.items():
             # A buffer from a skipped step would count as used.
-            if column[index] is None and not (found_inf is not None and found_inf):
-                column[index] = new[key]
+            if column[selection.positions[index]] is None and not (found_inf is not None and found_inf):
+                column[selection.positions[index]] = new.get(key)
 
     settings[VERSION] = 1.0 if params[0].is_inference() else params[0]._version + 1.0
-    engine = remembered_engine(_new_engine, (rule, *settings), id(params[0]), len(params))
+    planner = planner_for(params, _builder, rule, *settings)
     # There is nowhere to keep a remainder, so 16-bit weights round stochastically.
-    group = {**settings, "params": params, "master_bits": 16}
-    engine.step(
-        Operands([group], params, list(grads), states, keep, "params[{}]".format), scaler_numbers(grad_scale, found_inf)
-    )
+    groups = [{**settings, "params": params, "master_bits": 16}]
+    selection = Selection(groups, range(len(params)), params, grads, states, keep, _label).with_gradients()
+    planner.step(planner.read(groups), selection, scaler_inputs(grad_scale, found_inf))

@@ -9,14 +9,12 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from stepfuse.graph.nodes import COUNT_LIMIT as COUNT_LIMIT
 from stepfuse.graph.nodes import Level, Node
 from stepfuse.graph.stages import Program
 from stepfuse.tensors.shards import Sharding
 
 Number: TypeAlias = "float | Tensor"
-
-# The first whole number that float32 cannot add one to.
-COUNT_LIMIT = 2**24
 
 
 class Geometry(NamedTuple):

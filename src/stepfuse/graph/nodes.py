@@ -13,6 +13,8 @@ import torch
 PARAM = "<param>"
 GRAD = "<grad>"
 BLOCK_SIZE = 256
+# The first whole number that float32 cannot add one to.
+COUNT_LIMIT = 2**24
 
 
 class Level(Enum):

@@ -32,10 +32,13 @@ class Signed(State):
     Args:
         exact: never store it in fewer than 32 bits. A string names the hyperparameter that decides.
         dense: it changes where the gradient is zero, so sparse gradients count as their dense equals.
+        flush: store zero in place of subnormal values, which slow many processors down. Say so only if that cannot
+            change the step. A string names an epsilon that hides them when it is 1e-12 or more.
     """
 
     exact: bool | str = False
     dense: bool = False
+    flush: bool | str = False
 
 
 class NonNegative(Signed):
@@ -60,9 +63,11 @@ class Count(State):
 
     Args:
         saved_as_int: checkpoints hold a Python int, not a tensor.
+        only_if_read: like an optional one, it exists only under the settings that read it, but then it must be there.
     """
 
     saved_as_int: bool = False
+    only_if_read: bool = False
 
 
 @dataclass(frozen=True, eq=False)

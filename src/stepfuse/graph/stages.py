@@ -61,7 +61,6 @@ class Program:
         active: whether it writes at all; None if it always does.
         sparse: it visits only the rows that a sparse gradient names.
         counts: the float32 slots that must not be stepped once they hold `COUNT_LIMIT`.
-        results: values to compute even if no store needs them.
     """
 
     def __init__(
@@ -71,10 +70,9 @@ class Program:
         active: Node | None,
         sparse: bool,
         counts: tuple[Node, ...],
-        results: tuple[Node, ...],
     ) -> None:
         self.slots, self.stores, self.sparse, self.counts = slots, dict(stores), sparse, counts
-        nodes = walk([*results, *([active] if active else []), *self.stores, *self.stores.values()])
+        nodes = walk([*([active] if active else []), *self.stores, *self.stores.values()])
         known = _times_known(nodes)
 
         def having(*ops: str) -> tuple[Node, ...]:
@@ -99,6 +97,21 @@ class Program:
         self.reading = range(len(self.stages))
         self.stages += self._writing_stages(active)
         self.writing = range(self.reading.stop, len(self.stages))
+        self.sweeps = sum(stage.domain is Level.ELEMENT for stage in self.stages)
+        # How many stages must run before any program writes: those that all wait for, and those that may raise.
+        last_total = max((epoch for epoch, _ in self.totals.values()), default=-1)
+        self.ahead = sum(bool(self.wholes) or time.epoch <= last_total for time in self._times)
+
+    @property
+    def _times(self) -> list[Time]:
+        return [stage.time for stage in self.stages if stage.time]
+
+    def by_time(self, count: int) -> list[tuple[Time, range]]:
+        """The first `count` stages, in runs of the same time."""
+        times = self._times[:count] if count else []
+        return [
+            (time, range(times.index(time), times.index(time) + times.count(time))) for time in dict.fromkeys(times)
+        ]
 
     def _place(self, values: Iterable[Node]) -> tuple[Node, ...]:
         new = tuple(each for each in dict.fromkeys(values) if each not in self.places)
@@ -140,10 +153,9 @@ def program(
     *,
     sparse: bool = False,
     counts: tuple[Node, ...] = (),
-    results: tuple[Node, ...] = (),
 ) -> Program:
     """Equal graphs give the same object, so groups that differ only in their numbers share a batch."""
-    return _interned(slots, tuple(stores.items()), active, sparse, counts, results)
+    return _interned(slots, tuple(stores.items()), active, sparse, counts)
 
 
 def _per_tensor_inputs(roots: Iterable[Node]) -> list[Node]:

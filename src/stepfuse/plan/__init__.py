@@ -1,1 +1,1 @@
-"""From tensors to batches: checks, state, shards and the order of launches."""
+"""Which programs serve each parameter, and in what order things run."""

@@ -1,135 +1,168 @@
-"""The tensors that share one program on one device, and so one kernel launch."""
+"""The parameters that share their programs and their device, and so each launch. Only here do tensors meet runners."""
 
 from __future__ import annotations
 
-import math
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
+from operator import call, itemgetter
+from typing import Any
 
-import numpy as np
+import torch
 from torch import Tensor
 
-from stepfuse.backends.runner import Extent, IdOutOfRange, Runner
-from stepfuse.backends.tables import TableRunner
-from stepfuse.graph.nodes import PARAM, Node
-from stepfuse.graph.stages import Program
-from stepfuse.plan.host_calls import run_host_calls
-from stepfuse.plan.matrices import Stack
-from stepfuse.plan.memory import Refusal
-from stepfuse.plan.recipe import Recipe, Route
-from stepfuse.plan.settings import GroupSettings
-from stepfuse.plan.sparse import OUT_OF_RANGE
+from stepfuse.backends.runner import IdOutOfRange, Number, Operands
+from stepfuse.plan.param_plan import ParamPlan
+from stepfuse.plan.recipe import Route
+from stepfuse.tensors.memory import address_of, check_not_freed, checked_bounds
+from stepfuse.tensors.meta import Refusal
+from stepfuse.tensors.shards import local, placed_like
+from stepfuse.tensors.sparse import OUT_OF_RANGE, densified, entries_of
+from stepfuse.tensors.specs import TensorSpec
+
+# A step's parameters, their gradients and their states.
+Lists = tuple[Sequence[Tensor], Sequence[Any], Sequence[Mapping[str, Any]]]
+
+_increment_version = torch._C._increment_version
 
 
-class Member(NamedTuple):
-    """A parameter of a plan."""
+class Checklist:
+    """Fetches the tensors of some of a step's parameters, if they are what their plans say."""
 
-    number: int  # its index among the step's parameters
-    position: int  # its index in the optimizer, which seeds its random bits
-    recipe: Recipe
-    settings: GroupSettings
-    # Where the parameter and its state tensors are in the plan's list of held tensors.
-    places: Mapping[str, int]
+    def __init__(self, plans: Sequence[ParamPlan], indices: Sequence[int] | None) -> None:
+        """`indices` says which of the step's parameters these are; None stands for all."""
+        self.plans, self.indices = plans, range(len(plans)) if indices is None else indices
+        self.recipe = recipe = plans[0].recipe
+        _, self.members, self._guards, placements, sizes, addresses, *_ = zip(*plans, strict=True)
+        self._placements = list(placements) if recipe.signature.sharding else None
+        self._state_sizes = sum(sizes)
+        self._addresses = list(chain.from_iterable(zip(*addresses, strict=True)))
+        self._getters = list(map(itemgetter, recipe.state_keys))
+        self.grad_count = 0 if recipe.route is Route.NONE else len(plans)
+        self._pick: Callable[[Any], Any] | None = None
+        if indices is not None:
+            self._pick = itemgetter(*indices) if len(indices) > 1 else itemgetter(slice(indices[0], indices[0] + 1))
 
-
-class Batch:
-    def __init__(self, program: Program, members: Sequence[Member], reads_ahead: bool) -> None:
-        """With `reads_ahead`, all stages but the last run before any batch writes."""
-        self.program, self.members = program, members
-        self.writing_stages = range(len(program.stages) - 1 if reads_ahead else 0, len(program.stages))
-        first = members[0].recipe
-        groups = {settings: row for row, settings in enumerate(dict.fromkeys(member.settings for member in members))}
-        self._values = [settings.values for settings in groups]
-        self._number_keys = [each.attr for each in program.numbers]
-        self._numbers_version = -1
-        self.grad = program.grad
-        self._held_slots = [each for each in program.slots if each is not self.grad]
-        self.writes_param = any(each.attr == PARAM for each in program.stores)
-
-        def extent(member: Member) -> Extent:
-            recipe, shape = member.recipe, member.recipe.whole_shape
-            numel = math.prod(shape) * (2 if recipe.situation.param.dtype.is_complex else 1)
-            return Extent(
-                recipe.size,
-                recipe.width,
-                recipe.height,
-                groups[member.settings],
-                numel,
-                shape[0] if shape else 1,
-                member.position,
-            )
-
-        is_sparse = self.grad is not None and first.route is Route.SPARSE
-        self.runner: Runner = first.backend(
-            program, list(map(extent, members)), first.situation.param.device, is_sparse
-        )
-        self.tables = self.runner if isinstance(self.runner, TableRunner) else None
-        self._places = np.array(
-            [[member.places[each.attr] for each in self._held_slots] for member in members], np.intp
-        )
-        self.present: list[int] = []
-        self._stacks: list[Stack] = []
-        self.needs_tensors = bool(not self.tables or program.calls or program.scratch)
-
-    def choose(self, present: list[int]) -> None:
-        self.present = present
-        self.runner.set_present(present)
-
-    def point(self, addresses: np.ndarray) -> None:
-        """Fill in where the parameters and their state are."""
-        if self.tables:
-            self.tables.table[:, [self.tables.layout.operands[each] for each in self._held_slots]] = addresses[
-                self._places
-            ]
-
-    def prepare(self, numbers_version: int) -> None:
-        """Compile, and take up the groups' numbers if they have changed."""
-        self.runner.compile()
-        if numbers_version != self._numbers_version:
-            keys = self._number_keys
-            self.runner.set_numbers(
-                [[values[key] if at is None else values[key][at] for key, at in keys] for values in self._values]
-            )
-            self._numbers_version = numbers_version
-
-    def group_entries(self) -> None:
+    def fetch(self, lists: Lists) -> tuple[list[Tensor], list[int], Sequence[Tensor]] | None:
+        """The local tensors slot by slot, the addresses of all but the gradients, and the parameters."""
+        params, grads, states = lists if self._pick is None else map(self._pick, lists)
+        columns = [grads] if self.grad_count else []
+        if self.recipe.uses_param:
+            columns.append(params)
         try:
-            self.runner.group_entries()
+            for getter in self._getters:
+                columns.append(list(map(getter, states)))
+        except KeyError:
+            return None
+        if self._placements:
+            if [getattr(each, "_spec", None) for each in params] != self._placements:
+                return None
+            if self.grad_count:
+                columns[0] = list(map(placed_like, grads, params))
+            columns = [list(map(local, column)) for column in columns]
+        if sum(map(len, states)) != self._state_sizes or not all(map(call, self._guards, *columns)):
+            return None
+        tensors = list(chain(*columns))
+        if self._addresses and list(map(address_of, tensors[self.grad_count :])) != self._addresses:
+            return None
+        return tensors, self._addresses, params
+
+
+class Batch(Checklist):
+    def __init__(self, plans: Sequence[ParamPlan], indices: Sequence[int] | None, turn: int) -> None:
+        """Parameters on the same memory are stepped one after the other: `turn` is how many go before these."""
+        super().__init__(plans, indices)
+        recipe, self.turn = self.recipe, turn
+        self.sharding, programs = recipe.signature.sharding, recipe.update.programs.values()
+        self.runners = [recipe.backend(each, self.members, recipe.signature.param.device) for each in programs]
+        # For each runner, how many stages run before any batch writes.
+        self.ahead = [len(each.reading) if self.sharding else each.ahead for each in programs]
+        self._indirect = [at for at, plan in enumerate(plans) if plan.recipe.route not in (Route.DIRECT, Route.NONE)]
+        self._copied = [
+            (slot * len(plans) + at, plan.recipe.specs[slot]) for at, plan in enumerate(plans) for slot in plan.copied
+        ]
+        self._writes_grads = bool(self.grad_count) and any(recipe.update.slots[0] in each.stores for each in programs)
+
+    def bind(self, lists: Lists, settings: Sequence[Mapping[str, Any]]) -> Binding | None:
+        """Hand this step's tensors to the runners. Returns None, having changed nothing, if a plan does not fit."""
+        fetched = self.fetch(lists)
+        if fetched is None:
+            return None
+        (tensors, addresses, params), count = fetched, self.grad_count
+        written = tensors[:count] if self._writes_grads else params
+        if self.sharding:
+            wholes = [lists[1][at] for at in self.indices] if self._writes_grads else params
+            written = [*wholes, *map(local, wholes)]
+        copies: list[tuple[Tensor, Tensor]] = []
+        try:
+            ids = self._convert_gradients(tensors, copies) if self._indirect else ()
+            for at, spec in self._copied:
+                copies.append((tensors[at], copy := _copy(tensors[at], spec)))
+                tensors[at] = copy
+            if self.recipe.has_addresses:
+                grads = tensors[:count]
+                fresh = list(map(address_of, tensors if self._copied else grads))
+                if count:
+                    check_not_freed(grads, fresh[:count], "its gradient")
+                addresses = fresh if self._copied else fresh + addresses
+            elif self.recipe.signature.param.device.type != "meta":
+                for at in range(count):
+                    self._check_gradient(tensors[at], at)
+            operands = Operands(tensors, addresses, ids, settings)
+            for runner in self.runners:
+                runner.bind(operands)
         except IdOutOfRange as error:
-            raise Refusal(OUT_OF_RANGE, self.members[error.member].number) from None
+            raise Refusal(OUT_OF_RANGE, self.indices[error.member]) from None
+        except Refusal as refusal:
+            raise Refusal(refusal.cause, self.indices[refusal.index or 0]) from None
+        return tensors, written, copies
 
-    def take_tensors(self, held: Sequence[Tensor], grads: Sequence[Any]) -> None:
-        """Hand over the tensors themselves, for the work that torch or Python does."""
-        operands: dict[int, dict[Node, Tensor]] = {}
-        places = self._places.tolist()
-        for at in self.present:
-            operands[at] = dict(zip(self._held_slots, map(held.__getitem__, places[at]), strict=True))
-            if self.grad and not self.runner.sparse:
-                operands[at][self.grad] = grads[self.members[at].number]
-            if not self.tables:
-                for operand, tensor in operands[at].items():
-                    self.runner.attach(operand, at, tensor)
-        if self.program.calls:
-            run_host_calls(self.runner, self._values, operands)
-        if self.program.scratch:
-            alike = defaultdict(list)
-            for at in self.present:
-                member = self.members[at]
-                alike[member.recipe.situation.param.shape, member.recipe.situation.sharding, member.settings].append(at)
-            self._stacks = [
-                Stack(self.runner, self.members[ats[0]].recipe, settings.values, ats, [operands[at] for at in ats])
-                for (_, _, settings), ats in alike.items()
-            ]
+    def _check_gradient(self, grad: Tensor, at: int) -> None:
+        try:
+            checked_bounds(grad, "its gradient")
+        except Refusal as refusal:
+            raise Refusal(refusal.cause, at) from None
 
-    def run(self, index: int) -> None:
-        self.runner.prologue(index)
-        for stack in self._stacks:
-            stack.before_sweep(self.program.stages[index])
-        self.runner.sweep(index)
-        for stack in self._stacks:
-            stack.after_sweep(self.program.stages[index])
+    def _convert_gradients(self, tensors: list[Tensor], copies: list[tuple[Tensor, Tensor]]) -> list[Tensor]:
+        """Put the gradients into the programs' form. Returns the ids of sparse ones."""
+        all_ids = []
+        for at in self._indirect:
+            recipe, grad = self.plans[at].recipe, tensors[at]
+            try:
+                if recipe.route is Route.SPARSE:
+                    ids, tensors[at] = entries_of(grad)
+                    all_ids.append(ids)
+                elif recipe.route is Route.DENSIFIED:
+                    dense = densified(grad)
+                    tensors[at] = dense if recipe.specs[0].describes(dense) else _copy(dense, recipe.specs[0])
+                else:
+                    checked_bounds(grad, "its gradient")
+                    tensors[at] = _copy(grad, recipe.specs[0])
+                    if self._writes_grads:
+                        copies.append((grad, tensors[at]))
+            except Refusal as refusal:
+                raise Refusal(refusal.cause, at) from None
+        return all_ids
 
-    def release(self) -> None:
-        self.runner.release()
-        self._stacks.clear()
+    def write(self, binding: Binding, shared: Mapping[str, Number]) -> None:
+        """Run all that is left of the programs."""
+        _, written, copies = binding
+        if self.recipe.backend.takes_addresses:
+            _increment_version(written)
+        starts = self.ahead
+        if self.turn:  # what has been read so far is from before the earlier turns
+            starts = self.ahead if self.sharding else [0] * len(starts)
+            for original, copy in copies:
+                copy.copy_(original.reshape(copy.shape))
+        for runner, start in zip(self.runners, starts):  # noqa: B905
+            runner.run(range(start, runner.program.writing.stop), shared)
+            runner.release()
+        for original, copy in copies:
+            original.copy_(copy.view_as(original))
+
+
+# What a bound batch holds for one step: its tensors, those whose version advances, and pairs of original and copy.
+Binding = tuple[list[Tensor], Sequence[Tensor], list[tuple[Tensor, Tensor]]]
+
+
+def _copy(tensor: Tensor, spec: TensorSpec) -> Tensor:
+    return spec.empty().copy_(tensor.reshape(spec.shape), non_blocking=spec.device.type == "cuda")

@@ -2,54 +2,75 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
-from operator import is_
-from typing import Any
+from collections.abc import Mapping, Sequence
+from itertools import compress, count
+from operator import is_, is_not
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from stepfuse.graph.hyperparameters import describe
-from stepfuse.options import OPTIONS, check_options
-from stepfuse.rewrites import Choices
+from stepfuse.update.update import Choices, UpdateBuilder, Variant
 
-_ALWAYS_STATIC = ("master_bits", "differentiable")
-
-
-def _can_change_in_place(value: Any) -> bool:
-    if type(value) is tuple:
-        return any(map(_can_change_in_place, value))
-    return (
-        type(value) is not float and value is not None and not isinstance(value, int | str | torch.dtype | np.generic)
-    )
+# Stands for a value that can change in place, or that is the user's to free. It differs from every setting.
+_NOT_KEPT = object()
+_IMMUTABLE = (float, int, str, type(None), torch.dtype, np.generic)
 
 
-class GroupSettings:
-    """One group's hyperparameters. `choices` is the part that selects a kernel."""
+class Settings(NamedTuple):
+    """The hyperparameters of all groups at one step."""
 
-    def __init__(self, fallbacks: Mapping[str, Any]) -> None:
-        self._keys, self._fallbacks = tuple(fallbacks), tuple(fallbacks.values())
-        self._seen: tuple[Any, ...] = (self,) * len(fallbacks)  # differs from any setting
-        self._volatile: set[str] = set()
-        self._described: dict[str, Hashable] = {}
-        self.values: dict[str, Any] = {}
-        self.choices: Choices = ()
+    # A tuple if no value can change in place, so that the same object means the same numbers.
+    values: Sequence[Mapping[str, Any]]
+    choices: tuple[Choices, ...]
+    # Whether some parameters have work even without a gradient.
+    visits_idle: bool
 
-    def refresh(self, group: Mapping[str, Any]) -> bool:
-        """Returns whether a value may have changed."""
-        current = tuple(map(group.get, self._keys, self._fallbacks))
-        if not self._volatile and all(map(is_, current, self._seen)):
-            return False
-        for key, value, seen in zip(self._keys, current, self._seen, strict=True):
-            if value is seen and key not in self._volatile:
-                continue
-            if key in OPTIONS:
-                check_options({key: value})
-            self.values[key] = value
-            (self._volatile.add if _can_change_in_place(value) else self._volatile.discard)(key)
-            choice = value if key in _ALWAYS_STATIC else describe(value)
-            if self._described.get(key, self) != choice:
-                self._described[key] = choice
-                self.choices = tuple(self._described.items())
-        self._seen = current
-        return True
+
+def _is_immutable(value: Any) -> bool:
+    return all(map(_is_immutable, value)) if type(value) is tuple else isinstance(value, _IMMUTABLE)
+
+
+class SettingsReader:
+    def __init__(self, builder: UpdateBuilder) -> None:
+        self._builder = builder
+        self._keys, self._fallbacks = tuple(builder.fallbacks), tuple(builder.fallbacks.values())
+        # Each group's values as they were last seen, and what was made of them.
+        self._last: tuple[list[Sequence[Any]], Settings] = [], Settings((), (), False)
+
+    def read(self, groups: Sequence[Mapping[str, Any]]) -> Settings:
+        seen, last = self._last
+        if len(groups) == len(seen):
+            keys, fallbacks = self._keys, self._fallbacks
+            for group, values in zip(groups, seen):  # noqa: B905
+                if not all(map(is_, map(group.get, keys, fallbacks), values)):
+                    break
+            else:
+                return last
+        return self._read_changes(groups, seen, last)
+
+    def _read_changes(self, groups: Sequence[Mapping[str, Any]], seen: list[Sequence[Any]], last: Settings) -> Settings:
+        keys, describe, is_kept = self._keys, self._builder.describe, True
+        if len(groups) == len(seen):
+            choices = list(last.choices)
+        else:
+            seen, choices = [[_NOT_KEPT] * len(keys)] * len(groups), [(("", None),) * len(keys)] * len(groups)
+        values, now_seen = [], []
+        for number, group in enumerate(groups):
+            current = list(map(group.get, keys, self._fallbacks))
+            values.append(dict(zip(keys, current)))  # noqa: B905
+            for at in compress(count(), map(is_not, current, seen[number])):
+                value, old = current[at], choices[number]
+                if (pair := (keys[at], describe(keys[at], value))) != old[at]:
+                    choices[number] = (*old[:at], pair, *old[at + 1 :])
+                if type(value) is not float and not _is_immutable(value):
+                    current[at], is_kept = _NOT_KEPT, False
+            now_seen.append(current)
+        if len(groups) > 1:
+            self._builder.check_together(groups)
+        if (chosen := tuple(choices)) != last.choices:
+            idle = Variant(gradient="none")
+            last = Settings((), chosen, any(self._builder.build(each, idle).programs for each in set(chosen)))
+        kept = Settings(tuple(values) if is_kept else (), last.choices, last.visits_idle)
+        self._last = now_seen, kept
+        return kept if is_kept else Settings(values, last.choices, last.visits_idle)

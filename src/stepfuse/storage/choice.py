@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from stepfuse.graph.nodes import PARAM
+from stepfuse.graph.rule import NonNegative, State
 from stepfuse.storage.formats import Blocks, Master, Plain, Stochastic
 
 STATE_DTYPES = (None, torch.float32, torch.bfloat16, torch.int8)
@@ -25,10 +26,12 @@ def weight_format(dtype: torch.dtype, master_bits: int) -> Plain:
     return Master(PARAM, dtype, remainder_bits=master_bits - 16)
 
 
-def state_format(name: str, dtype: torch.dtype, signed: bool) -> Plain:
+def state_format(name: str, dtype: torch.dtype, kind: State, flushes: bool) -> Plain:
     if dtype is torch.int8:
-        return Blocks(name, torch.int8 if signed else torch.uint8)
-    return Plain(name, dtype) if dtype.itemsize >= 4 else Stochastic(name, dtype, signed=signed)
+        return Blocks.of(name, kind)
+    if dtype.itemsize >= 4:
+        return Plain(name, dtype, flushes=flushes)
+    return Stochastic(name, dtype, flushes=flushes, signed=not isinstance(kind, NonNegative))
 
 
 def state_dtype(weight: torch.dtype, requested: torch.dtype | None, codable: bool) -> torch.dtype:

@@ -9,6 +9,7 @@ import torch
 from torch import float32, int32
 
 from stepfuse.graph.nodes import PARAM, Level, Node, node, slot
+from stepfuse.graph.rule import NonNegative, State
 from stepfuse.graph.values import Value, bitcast, cast
 from stepfuse.graph.vocabulary import floor, where
 from stepfuse.storage.rounding import MANTISSA_BITS, binade, round_nearest, round_stochastic, spacing
@@ -17,12 +18,21 @@ Draw = Callable[[], Value]
 
 REMAINDERS = REMAINDER, REMAINDER_LOW = "master_remainder", "master_remainder_low"
 CODES, SCALES = "_codes", "_scales"
-_SMALLEST_FLOAT16 = 2.0**-24
+_SMALLEST = {torch.float16: 2.0**-24, torch.bfloat16: 2.0**-133}
 # Adding this leaves a small number's nearest integer in the low bits, with no undefined case for NaN.
 _ROUNDER = 1.5 * 2**23
 _ONE, _SIGN, _DROPPED_BITS = 0x3F800000, -(2**31), 19
-# A smaller scale's reciprocal could overflow. Such a block goes to zero within a few steps.
-_SMALLEST_SCALE = 2.0**-100
+# The bits of 2**-100. A smaller scale's reciprocal could overflow.
+_SMALLEST_SCALE = 27 << 23
+
+
+def _halfway() -> Value:
+    """The draw with which a format rounds to nearest."""
+    return cast(0x8000, int32)
+
+
+def _flushed(value: Value) -> Value:
+    return Value(node("flush", (value.node,), value.node.dtype, value.node.level))
 
 
 @dataclass(frozen=True)
@@ -32,6 +42,7 @@ class Plain:
     key: str
     dtype: torch.dtype
     level: Level = Level.ELEMENT
+    flushes: bool = False
 
     @property
     def slots(self) -> tuple[Node, ...]:
@@ -41,15 +52,15 @@ class Plain:
         stored = Value(self.slots[0])
         return cast(stored, float32) if self.dtype.itemsize < 4 else stored
 
-    def encode(self, value: Value, draw: Draw) -> list[Value]:
+    def encode(self, value: Value, draw: Draw = _halfway) -> list[Value]:
         """One value for each slot."""
-        return [cast(value, self.dtype)]
+        return [_flushed(cast(value, self.dtype)) if self.flushes else cast(value, self.dtype)]
 
 
 class Nearest(Plain):
     """A 16-bit float, rounded to nearest in a way that every back end agrees on."""
 
-    def encode(self, value: Value, draw: Draw) -> list[Value]:
+    def encode(self, value: Value, draw: Draw = _halfway) -> list[Value]:
         return [cast(round_nearest(cast(value, float32), self.dtype), self.dtype)]
 
 
@@ -59,11 +70,12 @@ class Stochastic(Plain):
 
     signed: bool = True
 
-    def encode(self, value: Value, draw: Draw) -> list[Value]:
-        value = cast(value, float32)
+    def encode(self, value: Value, draw: Draw = _halfway) -> list[Value]:
+        value = _flushed(cast(value, float32)) if self.flushes else cast(value, float32)
         rounded = round_stochastic(value, self.dtype, draw())
-        if self.dtype is torch.float16 and not self.signed:
-            rounded = where((value > 0) & (rounded == 0), _SMALLEST_FLOAT16, rounded)
+        # What bfloat16 would round to zero is subnormal in float32 too, and so has been flushed.
+        if not self.signed and not (self.flushes and self.dtype is torch.bfloat16):
+            rounded = where((value > 0) & (rounded == 0), _SMALLEST[self.dtype], rounded)
         return [cast(rounded, self.dtype)]
 
 
@@ -92,7 +104,7 @@ class Master(Plain):
         # A zero bfloat16 weight has no spacing worth keeping: it stays exactly zero.
         return where(weight == 0, weight, master) if self.dtype is torch.bfloat16 else master
 
-    def encode(self, value: Value, draw: Draw) -> list[Value]:
+    def encode(self, value: Value, draw: Draw = _halfway) -> list[Value]:
         weight = round_nearest(value, self.dtype)
         units = (value - weight) * self._unit(weight)[1]
         if self.remainder_bits == 8:
@@ -112,6 +124,10 @@ class Blocks(Plain):
     int8 codes carry a sign, and uint8 codes spend that bit on the wider range of a second moment.
     """
 
+    @staticmethod
+    def of(name: str, kind: State) -> Blocks:
+        return Blocks(name, torch.uint8 if isinstance(kind, NonNegative) else torch.int8)
+
     @property
     def slots(self) -> tuple[Node, ...]:
         return slot(self.key + CODES, self.dtype), slot(self.key + SCALES, float32, Level.BLOCK)
@@ -128,12 +144,13 @@ class Blocks(Plain):
             units = bitcast(bitcast(units, int32) | (code & _SIGN), float32)
         return units * (scale * (1 / self._top))
 
-    def encode(self, value: Value, draw: Draw) -> list[Value]:
+    def encode(self, value: Value, draw: Draw = _halfway) -> list[Value]:
         value = cast(value, float32)
         size = abs(value)
         # Non-negative floats order as their bits do, and that way a NaN reaches the scale.
-        scale = bitcast(Value(node("block_max", (bitcast(size, int32).node,), int32, Level.BLOCK)), float32)
-        units = size * where(scale >= _SMALLEST_SCALE, self._top / scale, 0.0)
+        largest = Value(node("block_max", (bitcast(size, int32).node,), int32, Level.BLOCK))
+        scale = bitcast(where((largest > 0) & (largest < _SMALLEST_SCALE), _SMALLEST_SCALE, largest), float32)
+        units = size * where(scale > 0, self._top / scale, 0.0)
         code = (bitcast(units + 1, int32) + ((draw() << (_DROPPED_BITS - 16)) - _ONE)) >> _DROPPED_BITS
         limit = torch.iinfo(self.dtype).max
         code = where(code < limit, code, limit)

@@ -83,8 +83,3 @@ def round_stochastic(x: Value, dtype: torch.dtype, draw: Value) -> Value:
     step, inverse = spacing(binade(x, dtype), MANTISSA_BITS[dtype])
     # Twelve random bits, since more would round in the sum.
     return floor(x * inverse + cast(draw >> 4, float32) * 2.0**-12) * step
-
-
-def flush_subnormal(x: Value) -> Value:
-    """Decaying state would end up subnormal, which slows many processors down."""
-    return where(abs(x) < torch.finfo(x.node.dtype).tiny, 0.0, x)

@@ -1,4 +1,4 @@
-"""DTensors: their local parts, and sums over all their parts."""
+"""DTensors, and their local parts."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 if TYPE_CHECKING:
@@ -86,14 +85,6 @@ class Sharding(NamedTuple):
         plain = whole.full_tensor() if is_dtensor(whole) else whole
         return local(distribute_tensor(plain.detach(), self.mesh, self.placements, src_data_rank=None))
 
-    def add_along(self, dim: int, sums: Tensor) -> Tensor:
-        """Finish sums that were taken along one dimension of the local part."""
-        total = sums.to(self.mesh.device_type)
-        for axis, split in enumerate(self.split_dims):
-            if split == dim % len(self.shape):
-                dist.all_reduce(total, group=self.mesh.get_group(axis))
-        return total.to(sums.device)
-
     def map_whole(self, function: Callable[[Tensor], Tensor], stack: Tensor) -> Tensor:
         """Apply `function` to a stack of whole tensors, given and returned as parts. Each rank does its share."""
         from torch.distributed.tensor import Shard
@@ -108,39 +99,3 @@ class Sharding(NamedTuple):
         shares = Sharding(self.mesh, (Shard(0),) * self.mesh.ndim, shape)
         mine = shares.part_of(parts.wrap(stack.to(self.mesh.device_type)))
         return parts.part_of(shares.wrap(function(mine).contiguous())).to(stack.device)
-
-
-class MeshSums:
-    """Adds the per-tensor sums of a stage over one mesh, in one all-reduce for each mesh dimension that splits tensors.
-
-    The buffer has a row for every trainable parameter on the mesh, so ranks agree on it whichever gradients they have.
-    """
-
-    def __init__(self, shardings: dict[int, Sharding], sums_per_stage: list[int]) -> None:
-        self.mesh = next(iter(shardings.values())).mesh
-        self.rows = {index: row for row, index in enumerate(shardings)}
-        self.depth = len(sums_per_stage)
-        self._sums_per_stage = sums_per_stage
-        self._batch_rows: dict[object, Tensor] = {}
-        self._copies: dict[int, Tensor] = {}
-        for axis, coordinate in enumerate(self.mesh.get_coordinate() or ()):
-            replicated = [sharding.split_dims[axis] is None for sharding in shardings.values()]
-            if not all(replicated) and self.mesh.size(axis) > 1:
-                # A replica counts once: on the first rank along this axis.
-                copies = [is_replica and coordinate > 0 for is_replica in replicated]
-                self._copies[axis] = torch.tensor(copies, device=self.mesh.device_type)[:, None]
-
-    def rows_of(self, batch: object, parameters: list[int]) -> Tensor:
-        if batch not in self._batch_rows:
-            self._batch_rows[batch] = torch.tensor(
-                [self.rows[each] for each in parameters], device=self.mesh.device_type
-            )
-        return self._batch_rows[batch]
-
-    def new_buffer(self, stage: int) -> Tensor | None:
-        width = self._sums_per_stage[stage] if stage < self.depth else 0
-        return torch.zeros(len(self.rows), width, dtype=torch.float64, device=self.mesh.device_type) if width else None
-
-    def all_reduce(self, buffer: Tensor) -> None:
-        for axis, copies in self._copies.items():
-            dist.all_reduce(buffer.masked_fill_(copies, 0), group=self.mesh.get_group(axis))

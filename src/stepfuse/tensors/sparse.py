@@ -1,4 +1,4 @@
-"""Sparse COO gradients as the kernels take them."""
+"""Sparse COO gradients as the programs take them."""
 
 from __future__ import annotations
 
@@ -7,9 +7,8 @@ import math
 import torch
 from torch import Tensor
 
-from stepfuse.backends.eager import add_rows
-from stepfuse.plan.memory import Refusal, check_storage, prefer_huge_pages
-from stepfuse.plan.recipe import Recipe
+from stepfuse.tensors.memory import checked_bounds, prefer_huge_pages
+from stepfuse.tensors.meta import Refusal
 
 OUT_OF_RANGE = "its sparse gradient has an index out of range"
 
@@ -24,11 +23,11 @@ def _check_range(indices: Tensor, shape: torch.Size) -> None:
 def entries_of(grad: Tensor) -> tuple[Tensor, Tensor]:
     """Contiguous row ids and values, with duplicates left in. The back end checks that the ids are in range."""
     indices, values = grad._indices(), grad._values()
-    check_storage(indices, "its gradient's indices")
-    check_storage(values, "its gradient's values")
-    dims = grad.sparse_dim()
-    if values.shape != (indices.shape[1], *grad.shape[dims:]):
-        raise Refusal(f"its sparse gradient has {indices.shape[1]} indices, but values of shape {tuple(values.shape)}")
+    checked_bounds(indices, "its gradient's indices")
+    checked_bounds(values, "its gradient's values")
+    dims, count = indices.shape
+    if values.shape != (count, *grad.shape[dims:]):
+        raise Refusal(f"its sparse gradient has {count} indices, but values of shape {tuple(values.shape)}")
     if grad.requires_grad and torch.is_grad_enabled():
         _check_range(indices, grad.shape)
         grad = grad.coalesce()  # the only way to values that autograd follows
@@ -43,13 +42,18 @@ def entries_of(grad: Tensor) -> tuple[Tensor, Tensor]:
     return ids, values.resolve_conj().resolve_neg().contiguous()
 
 
-def densified(grad: Tensor, recipe: Recipe) -> Tensor:
+def add_rows(target: Tensor, ids: Tensor, values: Tensor) -> Tensor:
+    """Add rows of values at their ids, in an order that is the same on every replica."""
+    if target.is_cpu:
+        return target.index_add_(0, ids, values)
+    return target.index_put_((ids,), values, accumulate=True)
+
+
+def densified(grad: Tensor) -> Tensor:
+    """Its contiguous dense equal, with duplicates added in at least float32."""
     ids, values = entries_of(grad)
     rows = math.prod(grad.shape[: grad.sparse_dim()])
     _check_range(ids[None], torch.Size([rows]))
     values = values.to(torch.promote_types(values.dtype, torch.float32))
     prefer_huge_pages(dense := values.new_empty(rows, *values.shape[1:]))
-    dense = add_rows(dense.zero_(), ids, values).view(grad.shape)
-    return (
-        dense if dense.stride() == recipe.strides else dense.new_empty_strided(dense.shape, recipe.strides).copy_(dense)
-    )
+    return add_rows(dense.zero_(), ids, values).view(grad.shape)

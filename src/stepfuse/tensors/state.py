@@ -1,185 +1,191 @@
-"""Making a parameter's state fit it: on first use, after a load, and after the parameter or an option has changed."""
+"""Making a parameter's state fit it: on first use, after a load, and after it or an option has changed."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import math
+import warnings
+from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from stepfuse.backends.interpreter import evaluate, from_blocks, to_blocks
-from stepfuse.graph.nodes import Level, slot
-from stepfuse.graph.rule import Count, Signed
-from stepfuse.graph.values import Value, cast
-from stepfuse.plan.memory import Refusal, check_storage, is_plain, prefer_huge_pages, same_order
-from stepfuse.plan.recipe import Recipe, Spec
-from stepfuse.plan.shards import Sharding, is_dtensor, local
-from stepfuse.rewrites import EMA, EMA_STEP, ROUNDING_STEP
-from stepfuse.storage.formats import CODES, REMAINDERS, SCALES, Blocks
+from stepfuse.graph.rule import Count
+from stepfuse.storage.conversion import decoded, encoded
+from stepfuse.storage.formats import CODES, SCALES, Blocks
+from stepfuse.tensors.memory import checked_bounds
+from stepfuse.tensors.meta import Refusal, is_plain
+from stepfuse.tensors.shards import is_dtensor, local
+from stepfuse.tensors.specs import StateSpec, TensorSpec
 
-_HALF_DRAW = 0x8000
-ENGINE_KEYS = (EMA, EMA_STEP, ROUNDING_STEP, *REMAINDERS)
-
-
-def fits(tensor: Any, spec: Spec, recipe: Recipe) -> bool:
-    if not isinstance(tensor, Tensor) or Sharding.of(tensor) != spec.sharding:
-        return False
-    part: Tensor = local(tensor)
-    return (
-        part.dtype is spec.dtype
-        and part.shape == spec.shape
-        and part.device == recipe.situation.param.device
-        and part.layout is torch.strided
-        and same_order(spec.shape, part.stride(), spec.strides)
-        and not (part.is_conj() or part.is_neg())
-        and (is_plain(type(part)) or recipe.reason is not None)
-    )
+State = dict[str, Any]
 
 
 def holds(state: Mapping[str, Any], name: str) -> bool:
     return state.get(name) is not None or name + CODES in state
 
 
-def conform(
-    state: dict[str, Any], recipe: Recipe, initials: Mapping[str, Any], *, copy: bool = False, fill: bool = True
-) -> dict[str, Any]:
-    """`state` in the recipe's formats and layouts. The argument is left as it is, and returned if it fits already.
+def is_placed(value: Any, device: torch.device) -> bool:
+    """Whether the user chose this tensor's memory, as in a flat buffer or between processes, so that it must stay."""
+    if not isinstance(value, Tensor) or value.layout is not torch.strided or not is_plain(value):
+        return False
+    is_part = value._base is not None or value.untyped_storage().nbytes() > value.nbytes
+    return (is_part or (value.is_cpu and value.is_shared())) and (value.device == device or value.numel() == 1)
 
-    Args:
-        initials: the values of the hyperparameters that state may start from.
-        copy: share no memory with `state`.
-        fill: allocate the entries that it lacks.
+
+def fit(state: State, spec: StateSpec, initials: Mapping[str, Any]) -> State:
+    """The state for a step. The argument is left as it is, and returned if it fits already.
+
+    `initials` has the values of the hyperparameters that state may start from.
     """
     if not state:
-        fresh = (part for name in recipe.specs for part in _initial(state, name, recipe, initials))
-        return _entries(recipe.tensor_specs, fresh) if fill and recipe.specs else state
-    changed: dict[str, Any] = {}
-    stale = [key for key in REMAINDERS if key not in recipe.specs]
-    for name, specs in recipe.specs.items():
-        is_coded = len(specs) > 1
-        overridden = is_coded and isinstance(state.get(name), Tensor)
-        if not (copy or overridden) and all(fits(state.get(spec.key), spec, recipe) for spec in specs):
-            continue
-        stale += name, name + CODES, name + SCALES
-        if holds(state, name):
-            parts = _converted(state, name, recipe)
-        elif fill:
-            parts = _initial(state, name, recipe, initials)
-        else:
-            continue
-        changed |= _entries(specs, parts)
-    if not (copy or changed or any(key in state for key in stale)):
-        return state
-    kept = {key: value for key, value in state.items() if key not in stale}
-    if copy:
-        kept = torch.utils._pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), kept)
-    return kept | changed
+        return {key: part for name in spec.entries for key, part in _initial(name, spec, initials).items()} or state
+    usable = {name for name in spec.entries if holds(state, name) and not _is_outgrown(state, name, spec)}
+    declared = [name for name, entry in spec.entries.items() if entry.is_declared]
+    if usable.intersection(declared):
+        for name in declared:
+            if name not in usable and not spec.entries[name].may_lack:
+                raise Refusal(f"its state has no {name!r}; clear all of its state to start afresh")
+    changed: dict[str, State] = {}
+    for name, entry in spec.entries.items():
+        if name not in usable or (entry.dates and not usable.intersection(entry.dates)):
+            is_used = any(each in usable and not _is_untouched(state, each, spec) for each in entry.dates)
+            changed[name] = _initial(name, spec, initials, 1.0 if is_used else None)
+        elif not _fits(state, name, spec):
+            changed[name] = _converted(state, name, spec)
+    return _replaced(state, changed, spec) if changed or any(key in state for key in spec.obsolete) else state
 
 
-def _entries(specs: Iterable[Spec], parts: Iterable[Tensor]) -> dict[str, Tensor]:
+def copy_of(saved: State, spec: StateSpec) -> State:
+    """A checkpoint's state in the formats of `spec`. What it lacks is left to the next step."""
+    for key in (name + CODES for name in spec.entries):
+        if isinstance(codes := saved.get(key), Tensor) and codes.is_floating_point():
+            raise Refusal(f"state {key!r} has dtype {codes.dtype}; a torch optimizer that loads 8-bit state ruins it")
+    # Where only entries of ours have a shape, a wrong one shows a checkpoint of another model.
+    shaped = any(entry.is_declared and spec.tensors[name][0].shape for name, entry in spec.entries.items())
+    present = (name for name in spec.entries if holds(saved, name))
+    changed = {
+        name: {} if shaped and _is_outgrown(saved, name, spec) else _converted(saved, name, spec) for name in present
+    }
+    rest = _replaced(saved, {name: {} for name in changed}, spec)
+    rest = torch.utils._pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), rest) if rest else rest
+    return _replaced(rest, changed, spec)
+
+
+def borrow(state: State, spec: StateSpec) -> State:
+    """The functional forms' counterpart of `fit`: the caller's tensors stay, and only a None is filled."""
+    filled = {}
+    for name, (wanted,) in spec.tensors.items():
+        tensor = state.get(name)
+        if tensor is None and name in state and spec.entries[name].kind.optional:
+            filled |= _initial(name, spec, {})
+        elif not isinstance(tensor, Tensor) or tensor.layout is not torch.strided:
+            raise Refusal(f"state {name!r} must be a dense tensor, not {tensor!r:.40}")
+        elif local(tensor).shape != wanted.shape and (wanted.shape or tensor.numel() != 1):
+            raise Refusal(f"state {name!r} has shape {tuple(tensor.shape)}, but needs {wanted.whole_shape}")
+        elif wanted.shape and tensor.dtype is not wanted.dtype:
+            raise Refusal(f"state {name!r} has dtype {tensor.dtype}, which cannot stand for {wanted.dtype}")
+    return state | filled if filled else state
+
+
+def _replaced(state: State, changed: Mapping[str, State], spec: StateSpec) -> State:
+    gone = {*spec.obsolete, *(name + suffix for name in changed for suffix in ("", CODES, SCALES))}
+    kept = {key: value for key, value in state.items() if key not in gone}
+    return kept | {key: part for parts in changed.values() for key, part in parts.items()}
+
+
+def _fits(state: State, name: str, spec: StateSpec) -> bool:
+    if isinstance(spec.entries[name].format, Blocks) and isinstance(state.get(name), Tensor):
+        return False  # a value that was set by hand overrides the codes
+    return all(_can_stay(state.get(wanted.key), wanted, spec) for wanted in spec.tensors[name])
+
+
+def _can_stay(value: Any, wanted: TensorSpec, spec: StateSpec) -> bool:
+    if not wanted.has_its_shape(value) or not (spec.takes_subclasses or is_plain(local(value))):
+        return False
+    has_its_dtype = value.dtype is wanted.dtype or not wanted.shape
+    return wanted.describes(local(value)) or (has_its_dtype and is_placed(value, wanted.device))
+
+
+def _is_outgrown(state: Mapping[str, Any], name: str, spec: StateSpec) -> bool:
+    """Whether code that knows only torch's keys has resized or cast an entry of ours out of use."""
+    value, (wanted, *_) = state.get(name), spec.tensors[name]
+    if spec.entries[name].is_declared or isinstance(spec.entries[name].kind, Count) or not isinstance(value, Tensor):
+        return False
+    if not wanted.dtype.is_floating_point and not wanted.dtype.is_complex:  # it holds less than a rounding error
+        return value.is_floating_point() or tuple(value.shape) != wanted.whole_shape
+    if outgrown := tuple(value.shape) != wanted.whole_shape:
+        warnings.warn(
+            f"state {name!r} has shape {tuple(value.shape)} and its parameter now has {wanted.whole_shape}, so it starts "
+            "again; to keep it, resize it with the rest of the state",
+            stacklevel=2,
+        )
+    return outgrown
+
+
+def _is_untouched(state: State, name: str, spec: StateSpec) -> bool:
+    """An entry that starts from negative zero shows whether it has been stepped: a step leaves positive zeros."""
+    initial, value = spec.entries[name].kind.initial, state.get(name + SCALES, state.get(name))
+    if initial != 0 or math.copysign(1, float(initial)) > 0 or not isinstance(value, Tensor) or value.is_sparse:
+        return False
+    real = torch.view_as_real(local(value)) if value.is_complex() else local(value)
+    return not real.is_meta and bool((real.signbit() & (real == 0)).all())
+
+
+def _initial(name: str, spec: StateSpec, initials: Mapping[str, Any], number: float | None = None) -> State:
+    stored, kind, *_ = spec.entries[name]
+    if number is None:
+        value = initials[kind.initial] if isinstance(kind.initial, str) else kind.initial
+        number = float(value.detach() if isinstance(value, Tensor) else value)
+    if number and isinstance(stored, Blocks):
+        return _coded(spec.tensors[name][0]._replace(dtype=torch.float32).empty().fill_(number), stored, spec)
     return {
-        spec.key: spec.sharding.wrap(part) if spec.sharding else part for spec, part in zip(specs, parts, strict=True)
+        each.key: each.wrap(each.empty().fill_(complex(number, number) if each.dtype.is_complex else number))
+        for each in spec.tensors[name]
     }
 
 
-def _empty(spec: Spec, recipe: Recipe) -> Tensor:
-    tensor = torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device=recipe.situation.param.device)
-    prefer_huge_pages(tensor)
-    return tensor
+def _converted(state: Mapping[str, Any], name: str, spec: StateSpec) -> State:
+    entry, (wanted, *_), value = spec.entries[name], spec.tensors[name], state.get(name)
+    if name + CODES in state and not isinstance(value, Tensor):
+        saved = Blocks.of(name, entry.kind)
+        specs = list(map(spec.spec_of, saved.slots))
+        parts = [_local_copy(state.get(each.key), each) for each in specs]
+        if saved == entry.format:
+            return {each.key: each.wrap(part) for each, part in zip(specs, parts, strict=True)}
+        return {name: wanted.wrap(wanted.empty().copy_(decoded(saved, parts)))}
+    if isinstance(entry.format, Blocks):
+        return _coded(_local_copy(value, wanted._replace(key=name, dtype=torch.float32)), entry.format, spec)
+    return {name: wanted.wrap(_local_copy(value, wanted))}
 
 
-def _initial(state: Mapping[str, Any], name: str, recipe: Recipe, initials: Mapping[str, Any]) -> list[Tensor]:
-    entries, specs = recipe.update.entries, recipe.specs[name]
-    kind = entries[name].kind
-    value = initials[kind.initial] if isinstance(kind.initial, str) else kind.initial
-    if state and isinstance(kind, Count) and name != ROUNDING_STEP:
-        # A buffer that comes without its count has been used.
-        buffers = [EMA] if name == EMA_STEP else [key for key in entries if key not in ENGINE_KEYS]
-        value = kind.optional and any(isinstance(entries[key].kind, Signed) and holds(state, key) for key in buffers)
-    number = float(value.detach() if isinstance(value, Tensor) else value)
-    if not number:
-        return [_empty(spec, recipe).zero_() for spec in specs]
-    if len(specs) > 1:
-        return _encoded(_empty(specs[0]._replace(dtype=torch.float32), recipe).fill_(number), name, recipe)
-    return [_empty(specs[0], recipe).fill_(complex(number, number) if specs[0].dtype.is_complex else number)]
+def _coded(exact: Tensor, stored: Blocks, spec: StateSpec) -> State:
+    pairs = zip(spec.tensors[stored.key], encoded(stored, exact), strict=True)
+    return {each.key: each.wrap(each.empty().copy_(part)) for each, part in pairs}
 
 
-def _local_copy(value: Any, spec: Spec, recipe: Recipe) -> Tensor:
-    """Check a saved tensor's shape, and copy this rank's part of it into the spec's form."""
-    if isinstance(value, Real) and not spec.shape:
-        return _empty(spec, recipe).fill_(float(value))
+def _local_copy(value: Any, wanted: TensorSpec) -> Tensor:
+    """Check a saved tensor, and copy this rank's part of it into the wanted form."""
+    if isinstance(value, Real) and not wanted.shape:
+        return wanted.empty().fill_(float(value))
     if not isinstance(value, Tensor):
-        raise Refusal(f"state {spec.key!r} must be a tensor, not {type(value).__name__}")
-    if not spec.shape and value.numel() == 1:
+        raise Refusal(f"state {wanted.key!r} must be a tensor, not {type(value).__name__}")
+    if not wanted.shape and value.numel() == 1:
         value = value.reshape(())
-    if tuple(value.shape) != spec.whole_shape:
-        raise Refusal(f"state {spec.key!r} has shape {tuple(value.shape)}, but needs {spec.whole_shape}")
-    if value.is_complex() != spec.dtype.is_complex or (
-        spec.shape and value.is_floating_point() != spec.dtype.is_floating_point
-    ):
-        raise Refusal(f"state {spec.key!r} has dtype {value.dtype}, which cannot stand for {spec.dtype}")
-    if value.is_meta and recipe.situation.param.device.type != "meta":
-        raise Refusal(f"state {spec.key!r} is on the meta device, so it holds no values")
+    if tuple(value.shape) != wanted.whole_shape:
+        raise Refusal(f"state {wanted.key!r} has shape {tuple(value.shape)}, but needs {wanted.whole_shape}")
+    lacks_fractions = wanted.shape and wanted.dtype.is_floating_point and not value.is_floating_point()
+    if value.is_complex() != wanted.dtype.is_complex or lacks_fractions:
+        raise Refusal(f"state {wanted.key!r} has dtype {value.dtype}, which cannot stand for {wanted.dtype}")
+    if value.is_meta and wanted.device.type != "meta":
+        raise Refusal(f"state {wanted.key!r} is on the meta device, so it holds no values")
     if value.is_sparse:  # torch's SGD keeps a sparse buffer for sparse gradients
-        value = torch.sparse_coo_tensor(
-            value._indices(), value._values(), value.shape, check_invariants=True
-        ).to_dense()
-    if spec.sharding:
-        value = spec.sharding.part_of(value)
+        checked = torch.sparse_coo_tensor(value._indices(), value._values(), value.shape, check_invariants=True)
+        value = checked.to_dense()
+    if wanted.sharding:
+        value = wanted.sharding.part_of(value)
     elif is_dtensor(value):
         value = value.full_tensor()
-    check_storage(value, f"state {spec.key!r}")
-    return _empty(spec, recipe).copy_(value)
-
-
-def _converted(state: Mapping[str, Any], name: str, recipe: Recipe) -> list[Tensor]:
-    specs, value = recipe.specs[name], state.get(name)
-    if name in REMAINDERS and isinstance(value, Tensor) and value.is_floating_point():
-        # It has been through a torch optimizer, which cast it and let it go stale.
-        return [_empty(specs[0], recipe).zero_()]
-    if name + CODES in state and not isinstance(value, Tensor):
-        dtype = getattr(state[name + CODES], "dtype", None)
-        if dtype not in (torch.int8, torch.uint8):
-            raise Refusal(
-                f"state {name + CODES!r} has dtype {dtype}; a torch optimizer that loads 8-bit state ruins it"
-            )
-        saved = Blocks(name, dtype)
-        parts = [_local_copy(state.get(each.attr), recipe.spec_of(each), recipe) for each in saved.slots]
-        if saved == recipe.update.entries[name].format:
-            return parts
-        inputs = {saved.slots[0]: parts[0], saved.slots[1]: from_blocks(parts[1], parts[0].shape)}
-        (exact,) = evaluate([saved.decode().node], lambda _: False, inputs.__getitem__)
-    elif len(specs) > 1:
-        exact = _local_copy(value, specs[0]._replace(key=name, dtype=torch.float32), recipe)
-    else:
-        return [_local_copy(value, specs[0], recipe)]
-    return _encoded(exact, name, recipe) if len(specs) > 1 else [_empty(specs[0], recipe).copy_(exact)]
-
-
-def _encoded(exact: Tensor, name: str, recipe: Recipe) -> list[Tensor]:
-    """8-bit codes and scales, rounded to nearest."""
-    stored = recipe.update.entries[name].format
-    values = stored.encode(Value(slot(name, torch.float32, Level.ELEMENT)), lambda: cast(_HALF_DRAW, torch.int32))
-    codes, scales = evaluate([each.node for each in values], lambda _: False, lambda _: exact)
-    return [
-        _empty(spec, recipe).copy_(part)
-        for spec, part in zip(recipe.specs[name], (codes, to_blocks(scales)[..., 0]), strict=True)
-    ]
-
-
-def adopt(state: dict[str, Any], recipe: Recipe) -> dict[str, Any]:
-    """The functional forms' counterpart of `conform`: the caller's tensors stay, and only a None is filled."""
-    filled = dict(state)
-    for spec in recipe.tensor_specs:
-        tensor = state.get(spec.key)
-        if tensor is None and spec.key in state and recipe.update.entries[spec.key].kind.optional:
-            filled |= _entries([spec], [_empty(spec, recipe).zero_()])
-        elif not isinstance(tensor, Tensor) or tensor.layout is not torch.strided:
-            raise Refusal(f"state {spec.key!r} must be a dense tensor, not {tensor!r:.40}")
-        elif local(tensor).shape != spec.shape and (spec.shape or tensor.numel() != 1):
-            raise Refusal(f"state {spec.key!r} has shape {tuple(tensor.shape)}, but needs {spec.whole_shape}")
-        elif spec.shape and tensor.dtype is not spec.dtype:
-            raise Refusal(f"state {spec.key!r} has dtype {tensor.dtype}, which cannot stand for {spec.dtype}")
-    return filled
+    checked_bounds(value, f"state {wanted.key!r}")
+    return wanted.empty().copy_(value)

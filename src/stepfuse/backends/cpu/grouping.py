@@ -6,12 +6,12 @@ in input order, through a small hash table. A bucket is also a chunk of the swee
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from torch import Tensor
 
-from stepfuse.backends.cpu.job import JOB
+from stepfuse.backends.cpu.job import GROUPING
 from stepfuse.backends.cpu.native import compile_kernel
 from stepfuse.backends.runner import IdOutOfRange
 
@@ -40,8 +40,7 @@ def deal(job):
     while at < count:
         key = read(source, at, int64)
         if key < 0 or key >= limit:
-            write(job, {_DEAL.index("count")}, -1)
-            return
+            return 1
         bucket = (key * GOLDEN >> 54) & (buckets - 1)
         write(cursors, bucket, read(cursors, bucket, int64) + 1)
         at += 1
@@ -62,14 +61,15 @@ def deal(job):
         write(ids, place, key)
         write(positions, place, int32(at))
         at += 1
+    return 0
 
 
 def link(job):
-{_fetches(JOB, "chunks", "bounds", "counts", "ids", "links", "heads", "slots")}
+{_fetches(GROUPING, "buckets", "bounds", "counts", "ids", "links", "heads", "slots")}
     while True:
         chunk = take_ticket(job)
-        if chunk >= chunks:
-            return
+        if chunk >= buckets:
+            return 0
         first = read(bounds, chunk, int64)
         place = read(bounds, chunk + 1, int64)
         table = slots + first * {4 * _SLOTS_PER_ID}
@@ -104,8 +104,9 @@ def link(job):
 class Grouping:
     """The scratch arrays of one batch, which keep the size of its largest step."""
 
-    def __init__(self, job: np.ndarray) -> None:
-        self._job = job
+    def __init__(self) -> None:
+        self._job = np.zeros(len(GROUPING), np.int64)
+        self.address = self._job.ctypes.data
         self._deal, self.link = compile_kernel(_SOURCE, "deal"), compile_kernel(_SOURCE, "link")
         self._arrays: dict[str, np.ndarray] = {}
         self._cursors, self._request = np.zeros(_MOST_BUCKETS, np.int64), np.zeros(len(_DEAL), np.int64)
@@ -114,12 +115,12 @@ class Grouping:
     def _reserve(self, name: str, length: int, dtype: type) -> int:
         if name not in self._arrays or len(self._arrays[name]) < length:
             self._arrays[name] = np.empty(length + length // 4, dtype)
-            self._job[JOB[name]] = self._arrays[name].ctypes.data
-        return int(self._job[JOB[name]])
+            self._job[GROUPING[name]] = self._arrays[name].ctypes.data
+        return int(self._job[GROUPING[name]])
 
-    def deal(self, entries: Mapping[int, tuple[Tensor, Tensor]], limits: list[int]) -> list[int]:
+    def deal(self, all_ids: Sequence[Tensor], limits: list[int]) -> list[int]:
         """Check the ids and fill the buckets. Returns how many buckets each tensor has."""
-        lengths = [entries[member][0].numel() if member in entries else 0 for member in range(len(limits))]
+        lengths = list(map(Tensor.numel, all_ids))
         buckets = [min(1 << (length // _IDS_PER_BUCKET).bit_length(), _MOST_BUCKETS) for length in lengths]
         total = sum(lengths)
         if total > _MOST_IDS:
@@ -131,12 +132,12 @@ class Grouping:
             self._reserve(name, length, np.int32)
         base = 0
         for member, (length, count, limit) in enumerate(zip(lengths, buckets, limits, strict=True)):
-            source = entries[member][0].data_ptr() if length else 0
+            source = all_ids[member].data_ptr()
             self._cursors[:count] = 0
             self._request[:] = source, length, limit, count, base, self._cursors_address, bounds, ids, positions
-            self._deal(self._request_address)
-            if self._request[_DEAL.index("count")] < 0:
+            if self._deal(self._request_address):
                 raise IdOutOfRange(member)
             base += length
             bounds += 8 * count
+        self._job[GROUPING["ticket"]], self._job[GROUPING["buckets"]] = 0, sum(buckets)
         return buckets

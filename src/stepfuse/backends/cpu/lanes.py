@@ -128,12 +128,12 @@ def _reinterpret(builder: Any, value: Any, scalar: Any) -> Any:
 
 def _from_bfloat16(builder: Any, bits: Any) -> Any:
     wide = builder.zext(bits, _shaped(_I32, bits))
-    return _reinterpret(builder, builder.shl(wide, _splat(builder, _I32(16))), ir.FloatType())
+    return _reinterpret(builder, builder.shl(wide, wide.type(16)), ir.FloatType())
 
 
 def _to_bfloat16(builder: Any, value: Any) -> Any:
-    bits = _reinterpret(builder, _splat(builder, value), _I32)
-    return builder.trunc(builder.lshr(bits, _splat(builder, _I32(16))), _shaped(ir.IntType(16), bits))
+    bits = _reinterpret(builder, value, _I32)
+    return builder.trunc(builder.lshr(bits, bits.type(16)), _shaped(ir.IntType(16), bits))
 
 
 def _from_float16(builder: Any, bits: Any) -> Any:
@@ -200,26 +200,32 @@ def _is_full(builder: Any, count: Any) -> Any:
 
 
 @intrinsic
-def first_lanes(_: Any, value: Any, count: Any) -> Any:
-    """`value` with zeros from lane `count` on."""
+def first_lanes(_: Any, value: Any, count: Any, filler: Any) -> Any:
+    """`value` with `filler` from lane `count` on."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        vector = _splat(builder, args[0])
-        return builder.select(_mask(builder, args[1]), vector, vector.type(None))
+        return builder.select(_mask(builder, args[1]), _splat(builder, args[0]), _splat(builder, args[2]))
 
-    return Lanes(_element(value))(value, types.int64), generate
+    return Lanes(_element(value))(value, types.int64, filler), generate
 
 
-def _reduction(name: str, starts_at_zero: bool) -> Any:
+def _reduction(combine: Callable[[Any, Any, Any], Any]) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        scalar = args[0].type.element
-        start = [scalar(0)] if starts_at_zero else []
-        return _call(builder, f"llvm.vector.reduce.{name}.{_suffix(args[0].type)}", scalar, *start, args[0])
+        (vector,), half = args, LANES // 2
+        while half:
+            upper = ir.VectorType(_I32, LANES)([_I32((lane + half) % LANES) for lane in range(LANES)])
+            vector, half = combine(builder, vector, builder.shuffle_vector(vector, vector, upper)), half // 2
+        return builder.extract_element(vector, _I32(0))
 
     return intrinsic(lambda _, value: (value.element(value), generate))
 
 
-lane_sum, lane_max = _reduction("fadd", starts_at_zero=True), _reduction("smax", starts_at_zero=False)
+def _maximum(builder: Any, a: Any, b: Any) -> Any:
+    return _call(builder, f"llvm.{'maximum' if _is_float(a) else 'smax'}.{_suffix(a.type)}", a.type, a, b)
+
+
+larger = _operation(_maximum, 2)
+lane_add, lane_larger = _reduction(ir.IRBuilder.fadd), _reduction(_maximum)
 
 
 def _address(builder: Any, base: Any, index: Any, scalar: Any, pointee: Any) -> Any:
@@ -311,6 +317,21 @@ def take_ticket(_: Any, address: Any) -> Any:
     """Add one to the int64 at `address` atomically, and return what it was."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.atomic_rmw("add", builder.inttoptr(args[0], _I64.as_pointer()), _I64(1), "monotonic")
+        return builder.atomic_rmw("add", builder.inttoptr(args[0], _I64.as_pointer()), _I64(1), "acq_rel")
 
     return types.int64(types.int64), generate
+
+
+@intrinsic
+def wait_for(_: Any, address: Any, count: Any) -> Any:
+    """Spin until `count` tickets have been taken at `address`."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        again, done = builder.append_basic_block("again"), builder.append_basic_block("done")
+        builder.branch(again)
+        builder.position_at_end(again)
+        taken = builder.load_atomic(builder.inttoptr(args[0], _I64.as_pointer()), "acquire", 8)
+        builder.cbranch(builder.icmp_signed("<", taken, args[1]), again, done)
+        builder.position_at_end(done)
+
+    return types.void(types.int64, types.int64), generate

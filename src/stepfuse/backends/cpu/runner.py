@@ -1,116 +1,170 @@
-"""Launching CPU kernels."""
+"""Launching CPU kernels. Any run of stages is one native call, which Ctrl-C cannot cut in two."""
 
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
+import struct
+from array import array
+from collections.abc import Mapping, Sequence
 from functools import cache
+from itertools import accumulate
+from typing import Any
 
-import numpy as np
+import numba
 import torch
 from torch import Tensor
 
 from stepfuse.backends.cpu.grouping import Grouping
-from stepfuse.backends.cpu.job import JOB
-from stepfuse.backends.cpu.native import compile_kernel
-from stepfuse.backends.cpu.source import cpu_source
+from stepfuse.backends.cpu.job import AUDIT, OPERATIONS, SMALLEST_CHUNK, TASK
+from stepfuse.backends.cpu.native import compile_kernel, converts_float16
+from stepfuse.backends.cpu.source import cpu_source, lists_all_tasks
+from stepfuse.backends.cpu.tasks import Split, chunk_count, list_tasks, partials_size
 from stepfuse.backends.cpu.threads import run_on_team
-from stepfuse.backends.runner import Extent
+from stepfuse.backends.host_calls import call_results
+from stepfuse.backends.runner import CountsFull, Member, Number, Operands
 from stepfuse.backends.tables import TableRunner
-from stepfuse.graph.nodes import BLOCK_SIZE, Node
+from stepfuse.graph.hyperparameters import read_numbers
+from stepfuse.graph.nodes import Level, Node
 from stepfuse.graph.stages import Program
 
-# Long runs suit the hardware's prefetcher, and short ones spread a lone tensor over the threads.
-SMALLEST_CHUNK, _LARGEST_CHUNK, _CHUNKS_PER_SHARE = 32768, 524288, 8
 # Below this many elements, waking the threads costs more than they save.
 _SMALLEST_SHARED_SWEEP = 49152
 # A sparse row costs at least a cache miss, which is worth about this many elements.
 _ROW_COST = 64
-_PHASE = JOB["phase"]
 
-_source = cache(cpu_source)
+
+@cache
+def _kernel(program: Program) -> ctypes._CFunctionType:
+    return compile_kernel(cpu_source(program))
+
+
+def _zeros(kind: str, length: int) -> array[Any]:
+    return array(kind, bytes(8 * length))
+
+
+def _address(table: array[Any]) -> int:
+    return table.buffer_info()[0]
 
 
 class CpuRunner(TableRunner):
     name = "cpu"
 
-    def __init__(self, program: Program, extents: Sequence[Extent], device: torch.device, sparse: bool) -> None:
-        self._job = np.zeros(len(JOB), np.int64)
-        self._job_address = self._job.ctypes.data
-        super().__init__(program, extents, device, sparse)
-        self._work = np.zeros((len(extents), self.layout.work_width))
-        self._job[JOB["tensors"]] = len(extents)
-        self._point(table=self.table, numbers=self.numbers, work=self._work)
-        self._kernel: ctypes._CFunctionType | None = None
-        self._worth_sharing = False
-        self._buckets: list[int] = []
+    @classmethod
+    def obstacle(cls, device: torch.device, dtypes: set[torch.dtype]) -> str | None:
+        if numba.config.DISABLE_JIT:
+            return "NUMBA_DISABLE_JIT is set"
+        if torch.float16 in dtypes and not converts_float16():
+            return "the processor that Numba compiles for has no float16 instructions"
+        return None
 
-    def _point(self, **arrays: np.ndarray) -> None:
-        for name, array in arrays.items():
-            self._job[JOB[name]] = array.ctypes.data
+    def __init__(self, program: Program, members: Sequence[Member], device: torch.device) -> None:
+        super().__init__(program, members, device)
+        groups, _, geometries, _, _, records = zip(*members, strict=True)
+        self._groups, count = set(groups), len(members)
+        self._records = array("q", b"".join(records))
+        self._addresses = _zeros("q", count * (len(program.slots) + len(program.scratch)))
+        self._pack_addresses = struct.Struct(f"{count * len(program.slots)}q").pack_into
+        self._numbers = _zeros("d", len(program.shared) + (max(groups) + 1) * len(program.numbers))
+        self._pack_numbers = struct.Struct(f"{len(program.numbers)}d").pack_into
+        self._packed: object = None
+        self._work = _zeros("d", count * len(program.places))
+        self._grouping = Grouping() if program.sparse else None
+        self._operands: Operands | None = None
+        if program.scratch:
+            self.allocate_line_sums()
 
-    def chunk_sizes(self, sizes: np.ndarray) -> np.ndarray:
-        # Sums must not depend on the number of threads or on the rest of the batch.
-        has_sums = any(stage.sums for stage in self.program.stages)
-        shares = sizes if has_sums else sizes.sum() // (2 * torch.get_num_threads())
-        return np.clip(-(-shares // (_CHUNKS_PER_SHARE * BLOCK_SIZE)) * BLOCK_SIZE, SMALLEST_CHUNK, _LARGEST_CHUNK)
+        sizes = [each[0] for each in geometries]
+        size, smallest = sum(sizes), -1 if lists_all_tasks(program) else SMALLEST_CHUNK
+        self._is_worth_sharing = size >= _SMALLEST_SHARED_SWEEP
+        listed = range(count) if max(sizes) > smallest and not program.sparse else ()
+        self._split({at: chunk_count(program, geometries[at], size) for at in listed if sizes[at] > smallest})
+
+    def _split(self, chunks: Mapping[int, int]) -> None:
+        """Take up how many chunks each listed tensor has."""
+        self._chunks, self._splits = chunks, []
+        if chunks:
+            geometries = [self.members[at].geometry for at in chunks]
+            pairs = zip(geometries, chunks.values(), strict=True)
+            *starts, size = accumulate((partials_size(self.program, *pair) for pair in pairs), initial=0)
+            self._partials = _zeros("d", size)
+            addresses = [_address(self._partials) + 8 * start for start in starts]
+            sizes, buckets = [each.size for each in geometries], accumulate(chunks.values(), initial=0)
+            self._splits = list(map(Split, chunks, sizes, chunks.values(), addresses, buckets))
+        # For each run of stages: its job as it starts, and its tasks.
+        self._launches: dict[range, tuple[array[int], array[int]]] = {}
+        self._job = self._new_job(range(0), array("q"))
+        self._job_address = _address(self._job)
+
+    def _new_job(self, stages: range, tasks: array[int]) -> array[int]:
+        operations = OPERATIONS * stages.start, OPERATIONS * stages.stop - 1
+        tables = map(_address, (self._records, self._addresses, self._numbers, self._work))
+        grouping = self._grouping.address if self._grouping else 0
+        words = *operations, _address(tasks), len(tasks) // len(TASK), len(self.members), *tables, grouping
+        return _zeros("q", 8) + array("q", words) + _zeros("q", len(self.members))
 
     def source(self) -> str:
-        return _source(self.program, self.sparse)
+        return cpu_source(self.program)
 
     def compile(self) -> None:
-        if self._kernel is None:
-            if self.sparse:
-                self._grouping = Grouping(self._job)
-            self._kernel = compile_kernel(self.source())
+        _kernel(self.program)
 
-    def set_chunks(self, counts: np.ndarray) -> None:
-        super().set_chunks(counts)
-        self._owners = self.find_owners()
-        self._first_chunks = self.field("first_chunk").copy()
-        self._partials = np.zeros(len(self._owners) * max(len(stage.sums) for stage in self.program.stages))
-        self._job[JOB["chunks"]] = len(self._owners)
-        self._point(owners=self._owners, partials=self._partials)
+    def point_scratch(self, value: Node, addresses: Sequence[int]) -> None:
+        start = (len(self.program.slots) + self.program.scratch.index(value)) * len(self.members)
+        self._addresses[start : start + len(addresses)] = array("q", addresses)
 
-    def set_present(self, members: Sequence[int]) -> None:
-        super().set_present(members)
-        self._worth_sharing = bool(self.field("size")[members].sum() >= _SMALLEST_SHARED_SWEEP)
+    def bind(self, operands: Operands) -> None:
+        program, settings = self.program, operands.settings
+        self._operands, self.settings, self._kernel = operands, settings, _kernel(program)
+        self._pack_addresses(self._addresses, 0, *operands.addresses)
+        if program.counts and self._kernel(self._job_address + AUDIT):
+            raise CountsFull
+        if settings is not self._packed:
+            for group in self._groups:
+                start = 8 * (len(program.shared) + group * len(program.numbers))
+                self._pack_numbers(self._numbers, start, *read_numbers(settings[group], program.numbers))
+            self._packed = settings if type(settings) is tuple else None
+        if program.calls:
+            for call, results in zip(program.calls, call_results(program, self.members, operands), strict=True):
+                self._work[program.places[call] :: len(program.places)] = array("d", results)
+        if self._grouping:
+            self._group_ids(self._grouping, operands.ids)
 
-    def group_entries(self) -> None:
-        buckets = self._grouping.deal(self.entries, [extent.size // extent.width for extent in self.extents])
-        if buckets != self._buckets:
-            self._buckets = buckets
-            self.set_chunks(np.array(buckets))
-        cost = sum(values.numel() + _ROW_COST * ids.numel() for ids, values in self.entries.values())
-        self._worth_sharing = cost >= _SMALLEST_SHARED_SWEEP
-        self._job[JOB["ticket"]] = 0
-        self._share(self._grouping.link)
+    def _group_ids(self, grouping: Grouping, ids: Sequence[Tensor]) -> None:
+        geometries = [member.geometry for member in self.members]
+        buckets = dict(enumerate(grouping.deal(ids, [each.height for each in geometries])))
+        if buckets != self._chunks:
+            self._split(buckets)
+        cost = sum(some.numel() * (each.width + _ROW_COST) for some, each in zip(ids, geometries, strict=True))
+        self._is_worth_sharing = cost >= _SMALLEST_SHARED_SWEEP
+        self._call(grouping.link, grouping.address)
 
-    def _share(self, kernel: ctypes._CFunctionType) -> None:
-        if self._worth_sharing:
-            run_on_team(kernel, self._job_address)
+    def _call(self, kernel: ctypes._CFunctionType, job: int) -> None:
+        if self._is_worth_sharing:
+            run_on_team(kernel, job, self)
         else:
-            kernel(self._job_address)
+            kernel(job)
 
-    def column(self, value: Node) -> Tensor:
-        return torch.from_numpy(self._work[:, self.program.columns[value]])
+    def launch(self, stages: range, shared: Mapping[str, Number]) -> None:
+        for at, name in enumerate(self.program.shared):
+            self._numbers[at] = float(shared.get(name, 0.0))
+        if (launch := self._launches.get(stages)) is None:
+            tasks = list_tasks(self.program, stages, self._splits) if self._splits else array("q")
+            launch = self._launches[stages] = self._new_job(stages, tasks), tasks
+        self._job[:] = launch[0]
+        self._call(self._kernel, self._job_address)
 
-    def column_total(self, value: Node) -> float:
-        return float(np.add.reduce(self._work[:, self.program.columns[value]]))
+    def reduced(self, reduction: Node) -> Tensor:
+        if reduction.level is not Level.TENSOR:
+            return self.line_sums[reduction]
+        places = self.program.places
+        return torch.frombuffer(self._work, dtype=torch.float64)[places[reduction] :: len(places)]
 
-    def set_column(self, value: Node, numbers: Tensor) -> None:
-        self._work[:, self.program.columns[value]] = numbers.numpy(force=True)
+    def set_reduced(self, reduction: Node, results: Tensor) -> None:
+        self.reduced(reduction).copy_(results)
 
-    def prologue(self, stage: int) -> None:
-        assert self._kernel is not None
-        self._job[_PHASE] = 2 * stage
-        self._kernel(self._job_address)
+    def total(self, reduction: Node) -> float:
+        return sum(self._work[self.program.places[reduction] :: len(self.program.places)])
 
-    def sweep(self, stage: int) -> None:
-        assert self._kernel is not None
-        self._share(self._kernel)
-        if sums := self.program.stages[stage].sums:
-            # Chunks are fixed and added in order, so the result is the same for any number of threads.
-            partials = self._partials[: len(self._owners) * len(sums)].reshape(-1, len(sums))
-            first = self.program.columns[sums[0]]
-            np.add.reduceat(partials, self._first_chunks, out=self._work[:, first : first + len(sums)])
+    def release(self) -> None:
+        super().release()
+        self._operands = None

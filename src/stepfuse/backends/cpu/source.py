@@ -2,19 +2,31 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from contextlib import nullcontext
+
 import torch
 
-from stepfuse.backends.cpu.job import JOB
+from stepfuse.backends.cpu.job import AUDIT, FINISH, GROUPING, JOB, OPERATIONS, PROLOGUE, SMALLEST_CHUNK, SWEEP, TASK
 from stepfuse.backends.cpu.lanes import LANES
 from stepfuse.backends.printer import Printer, literal, type_name
-from stepfuse.graph.nodes import BLOCK_SIZE, Level, Node, walk
+from stepfuse.backends.runner import FIELDS
+from stepfuse.graph.nodes import BLOCK_SIZE, COUNT_LIMIT, Level, Node, walk
 from stepfuse.graph.stages import Program, Stage, is_sweep_input
+from stepfuse.graph.values import constant
 
 # How many distinct rows ahead a sparse walk prefetches, and how much of each.
 _ROWS_AHEAD, _PREFETCHED_ELEMENTS = 12, 512
 _BYTES_AHEAD = 2048
 _SPARSE_SEGMENT = 1024
 _HALVES = (torch.bfloat16, torch.float16)
+# For each kind of reduction: how two results combine, and the result of nothing.
+_COMBINE = {
+    "sum": ("add", "0.0"),
+    "square_sum": ("add", "0.0"),
+    "max": ("larger", "-inf"),
+    "block_max": ("larger", "int32(0)"),
+}
 
 _HEADER = """\
 import numpy as np
@@ -40,18 +52,32 @@ def conversion(value: str, source: torch.dtype, target: torch.dtype) -> str:
     return f"convert({value}, {carrier(target)})"
 
 
-def cpu_source(program: Program, sparse: bool) -> str:
-    printer = _CpuPrinter(program, sparse)
+def lists_all_tasks(program: Program) -> bool:
+    """If not, a small tensor needs nothing but its index, and the kernel finds those itself."""
+    return program.sparse or program.has_lines
+
+
+def cpu_source(program: Program) -> str:
+    printer = _CpuPrinter(program)
     printer.kernel()
     constants = "".join(f"{name} = np.{text}\n" for text, name in printer.constants.items())
     return f"{_HEADER}{constants}\n\n{printer.text()}"
 
 
+def _reaching(stage: Stage, *levels: Level) -> list[Node]:
+    return [each for each in stage.reductions if each.level in levels]
+
+
 class _CpuPrinter(Printer):
-    def __init__(self, program: Program, sparse: bool) -> None:
-        super().__init__(program, sparse)
+    def __init__(self, program: Program) -> None:
+        super().__init__(program)
         self.constants: dict[str, str] = {}
-        self.segment_size = BLOCK_SIZE if self.layout.by_segment else _SPARSE_SEGMENT
+        self.segment_size = BLOCK_SIZE if program.has_blocks else _SPARSE_SEGMENT
+        self.stage, self.stage_index = program.stages[0], 0
+
+    def name(self, value: Node) -> str:
+        # A row's value is a scalar in one stage and a vector in another, and a variable has one type.
+        return super().name(value) + ("" if value.op == "const" else f"_{self.stage_index}")
 
     def read(self, base: str, index: str | int, dtype: torch.dtype) -> str:
         return f"read({base}, {index}, {carrier(dtype)})"
@@ -69,125 +95,241 @@ class _CpuPrinter(Printer):
     def operation(self, value: Node, args: list[str]) -> str:
         if value.op == "bitcast":
             return f"{'float_bits' if value.dtype is torch.int32 else 'bits_float'}({args[0]})"
+        if value.op == "flush":
+            tiny, zero = (self.constant(constant(each, value.dtype)) for each in (torch.finfo(value.dtype).tiny, 0.0))
+            return f"where(lt(absolute({args[0]}), {tiny}), {zero}, {args[0]})"
         return f"{value.op}({', '.join(args)})"
 
     def pointer(self, operand: Node) -> str:
-        return self.read("row", self.layout.operands[operand], torch.int64)
+        return self.read("addresses", f"{self.operands[operand]} * tensors + tensor", torch.int64)
 
-    def fetch(self, *names: str) -> None:
-        self.emit(*(f"{name} = {self.read('job', JOB[name], torch.int64)}" for name in names))
+    def field(self, name: str) -> str:
+        return self.read("record", FIELDS[name], torch.int64)
 
-    def locate(self) -> None:
-        self.emit(
-            f"row = table + tensor * {8 * self.layout.table_width}",
-            f"own = work + tensor * {8 * self.layout.work_width}",
-        )
+    def number(self, value: Node) -> str:
+        shared, numbers = self.program.shared, self.program.numbers
+        if value.op == "shared":
+            return self.read("numbers", shared.index(value.attr), torch.float64)
+        index = f"{self.field('group')} * {len(numbers)} + {len(shared) + numbers.index(value)}"
+        return self.read("numbers", index, torch.float64)
+
+    def fetch(self, base: str, words: Mapping[str, int], *names: str) -> None:
+        self.emit(*(f"{name} = {self.read(base, words[name], torch.int64)}" for name in names))
 
     def kernel(self) -> None:
-        with self.block("def kernel(job):"):
-            self.fetch("phase", "tensors", "chunks", "table", "numbers", "work", "owners", "partials")
+        with self.block("def kernel(request):"):
+            self.emit(f"job = request & ~{AUDIT}")
+            self.fetch("job", JOB, "tasks", "task_count", "tensors", "records", "addresses", "numbers", "work")
+            if self.program.counts:
+                self.audit()
             if self.sparse:
-                self.fetch("bounds", "counts", "ids", "positions", "links", "heads")
-            for index, stage in enumerate(self.program.stages):
-                with self.block(f"if phase == {2 * index}:"):
-                    self.prologue(stage)
-                with self.block(f"if phase == {2 * index + 1}:"):
-                    # Every other sweep runs backwards, to start on what the one before left in the cache.
-                    self.sweep(stage, backwards=index % 2 == 1)
+                self.fetch("job", JOB, "grouping")
+                self.fetch("grouping", GROUPING, "bounds", "counts", "ids", "positions", "links", "heads")
+            with self.block("while True:"):
+                self.take_task()
+                for self.stage_index, self.stage in enumerate(self.program.stages):
+                    self.stage_operations(self.stage, OPERATIONS * self.stage_index)
+                with self.block("if chunks > 1:"):
+                    self.emit(f"take_ticket(job + ({len(JOB)} + tensor) * 8)")
 
-    def prologue(self, stage: Stage) -> None:
-        self.emit(self.write("job", JOB["ticket"], "0"), self.write("job", JOB["phase"], "phase + 1"), "tensor = 0")
-        with self.block("while tensor < tensors:"):
-            self.locate()
-            self.emit(self.write("own", self.program.columns[stage.active], "0.0"))
-            with self.block(f"if {self.field('present')}:"):
-                self.emit(f"settings = numbers + {self.field('group')} * {8 * self.layout.numbers_width}")
+    def audit(self) -> None:
+        with self.block("if request != job:"):
+            self.emit("tensor = 0")
+            with self.block("while tensor < tensors:"):
+                for count in self.program.counts:
+                    with self.block(f"if {self.read(self.pointer(count), 0, count.dtype)} >= {COUNT_LIMIT}.0:"):
+                        self.emit("return 1")
+                self.emit("tensor += 1")
+            self.emit("return 0")
+
+    def take_task(self) -> None:
+        record = f"record = records + tensor * {8 * len(FIELDS)}"
+        self.emit("ticket = take_ticket(job)")
+        with self.block("if ticket < task_count:"):
+            self.emit(f"task = tasks + ticket * {8 * len(TASK)}")
+            self.fetch("task", TASK, *TASK)
+            self.emit(record, f"wait_for(job + ({len(JOB)} + tensor) * 8, after)")
+        if not lists_all_tasks(self.program):
+            with self.block("elif ticket - task_count < tensors:"):
+                self.emit("tensor = ticket - task_count", record)
+                with self.block(f"if {self.field('size')} > {SMALLEST_CHUNK}:"):
+                    self.emit("continue")
+                self.fetch("job", JOB, "first", "last")
+                self.emit("chunk = 0", "chunks = 1", f"partials = stack_bytes({8 * len(self.program.reductions) + 8})")
+        with self.block("else:"):
+            self.emit("return 0")
+        self.emit(f"own = work + tensor * {8 * len(self.program.places)}")
+
+    def stage_operations(self, stage: Stage, base: int) -> None:
+        def is_due(operation: int) -> str:
+            return f"if (first <= {base + operation}) & ({base + operation} <= last):"
+
+        if stage.has_prologue:
+            with self.block(is_due(PROLOGUE)):
                 self.prologue_body(stage)
-            self.emit("tensor += 1")
+        if stage.sweep_roots:
+            with (
+                self.block(is_due(SWEEP)),
+                self.block(f"if {self.is_active(stage.active)}:") if stage.active else nullcontext(),
+            ):
+                self.sweep(stage)
+        if _reaching(stage, Level.TENSOR, Level.COLUMN):
+            with self.block(is_due(FINISH)):
+                self.finish(stage)
 
-    def sweep(self, stage: Stage, backwards: bool) -> None:
-        with self.block("while True:"):
-            self.emit("chunk = take_ticket(job)")
-            with self.block("if chunk >= chunks:"):
-                self.emit("return")
-            if backwards:
-                self.emit("chunk = chunks - 1 - chunk")
-            self.emit("tensor = read(owners, chunk, int32)")
-            self.locate()
-            self.emit(*(f"{self.name(each)}_lanes = spread(0.0)" for each in stage.sums))
-            with self.block(f"if {self.is_active(stage)}:"):
-                self.sweep_inputs(stage)
-                if self.sparse:
-                    self.sparse_walk(stage)
-                elif self.layout.by_segment:
-                    self.segment_walk(stage)
-                else:
-                    self.emit(f"start = (chunk - {self.field('first_chunk')}) * {self.field('chunk_size')}")
-                    self.emit(f"stop = min(start + {self.field('chunk_size')}, {self.field('size')})")
-                    self.span(stage)
-            for at, each in enumerate(stage.sums):
+    def start_reductions(self, reductions: list[Node]) -> None:
+        self.emit(*(f"{self.name(each)}_lanes = spread({_COMBINE[each.op][1]})" for each in reductions))
+
+    def across_lanes(self, reduction: Node) -> str:
+        return f"lane_{_COMBINE[reduction.op][0]}({self.name(reduction)}_lanes)"
+
+    def sweep(self, stage: Stage) -> None:
+        per_tensor = _reaching(stage, Level.TENSOR)
+        self.sweep_inputs(stage)
+        self.start_reductions(per_tensor)
+        if self.sparse:
+            self.sparse_walk(stage)
+        elif self.program.has_lines:
+            self.line_walk(stage)
+        elif self.program.has_blocks:
+            self.block_walk(stage)
+        else:
+            self.emit(f"size = {self.field('size')}", f"share = (size // chunks + {BLOCK_SIZE}) & -{BLOCK_SIZE}")
+            self.emit("start = chunk * share", "stop = min(start + share, size)")
+            self.span(stage)
+        for at, each in enumerate(per_tensor):
+            self.emit(self.write("partials", f"{at} * chunks + chunk", self.across_lanes(each)))
+
+    def finish(self, stage: Stage) -> None:
+        """Chunks are fixed and added in order, so the result is the same for any number of threads."""
+        for at, each in enumerate(_reaching(stage, Level.TENSOR)):
+            combine, nothing = _COMBINE[each.op]
+            self.emit(f"result = {nothing}", "piece = 0")
+            with self.block("while piece < chunks:"):
+                self.emit(f"result = {combine}(result, read(partials, {at} * chunks + piece, float64))", "piece += 1")
+            self.emit(self.write("own", self.program.places[each], "result"))
+        for each in _reaching(stage, Level.COLUMN):
+            self.line_shape()
+            self.emit("matrix = 0")
+            with self.block("while matrix < matrices:"):
+                self.emit("i = 0")
+                with self.block("while i < width:"):
+                    self.emit(
+                        f"n = min(width - i, {LANES})", "column = spread(0.0)", "piece = matrix * height // share"
+                    )
+                    with self.block("while piece * share < (matrix + 1) * height:"):
+                        self.emit(f"column = add(column, load({self.column_sums(each, 'piece')}, i, n, float64))")
+                        self.emit("piece += 1")
+                    result = self.convert("column", torch.float64, each.dtype)
+                    self.emit(f"store({self.pointer(each)}, matrix * width + i, n, {result})", f"i += {LANES}")
+                self.emit("matrix += 1")
+
+    def column_sums(self, reduction: Node, chunk: str) -> str:
+        """Where a chunk keeps its sums for `matrix`. Matrix and chunk both only grow, so their sum tells pairs apart."""
+        earlier = _reaching(self.stage, Level.COLUMN).index(reduction)
+        before = f"{len(_reaching(self.stage, Level.TENSOR))} * chunks + {earlier} * (matrices + chunks) * width"
+        return f"partials + ({before} + (matrix + {chunk}) * width) * 8"
+
+    def line_shape(self) -> None:
+        self.emit(*(f"{name} = {self.field(name)}" for name in ("matrices", "height", "width")))
+        self.emit("share = max((matrices * height + chunks - 1) // chunks, 1)")
+
+    def line_walk(self, stage: Stage) -> None:
+        """Whole rows. A stage over rows or columns takes each matrix's as one line."""
+        self.line_shape()
+        if stage.domain is Level.ELEMENT:
+            self.emit("line = chunk * share", "end = min(line + share, matrices * height)")
+        else:
+            self.emit(f"width = {'height' if stage.domain is Level.ROW else 'width'}", "height = 1")
+            self.emit("line = 0", "end = matrices")
+        self.emit("matrix = line // max(height, 1) - 1", "border = line")
+        along, across = _reaching(stage, Level.ROW, Level.MATRIX), _reaching(stage, Level.COLUMN)
+        with self.block("while line < end:"):
+            with self.block("if line == border:"):
+                self.emit("matrix += 1", "border = (matrix + 1) * height")
+                for each in across:
+                    self.emit("i = 0")
+                    with self.block("while i < width:"):
+                        self.emit(f"store({self.column_sums(each, 'chunk')}, i, min(width - i, {LANES}), 0.0)")
+                        self.emit(f"i += {LANES}")
+            self.emit("base = line * width", "columns = matrix * width - base")
+            self.emit(*(f"{self.name(each)}_sums = {self.column_sums(each, 'chunk')} - base * 8" for each in across))
+            self.start_reductions(along)
+            if self.program.has_blocks and stage.domain is Level.ELEMENT:
+                self.count_blocks()
+                self.all_blocks(stage)
+            else:
+                self.emit("start = base", "stop = base + width")
+                self.span(stage)
+            for each in along:
                 self.emit(
-                    self.write("partials", f"chunk * {len(stage.sums)} + {at}", f"lane_sum({self.name(each)}_lanes)")
+                    self.write(
+                        self.pointer(each), "line", self.convert(self.across_lanes(each), torch.float64, each.dtype)
+                    )
                 )
+            self.emit("line += 1")
 
-    def row_shape(self) -> None:
+    def count_blocks(self) -> None:
         self.emit(
             f"width = {self.field('width')}", f"blocks = (width + {self.segment_size - 1}) // {self.segment_size}"
         )
 
-    def segment(self, stage: Stage) -> None:
+    def one_block(self, stage: Stage) -> None:
         """Block number `block` of row number `line`."""
-        self.emit(
-            "base = line * width",
-            f"start = base + block * {self.segment_size}",
-            f"stop = min(start + {self.segment_size}, base + width)",
-        )
-        if self.program.has_factors:
-            self.emit(f"columns = line // {self.field('height')} * width - base")
+        self.emit("base = line * width", f"start = base + block * {self.segment_size}")
+        self.emit(f"stop = min(start + {self.segment_size}, base + width)")
         if self.sparse and self.grad in self.sweep_operands(stage):
             self.sum_duplicates()
         self.span(stage)
 
-    def segment_walk(self, stage: Stage) -> None:
-        per_chunk = f"{self.field('chunk_size')} // {BLOCK_SIZE}"
-        self.row_shape()
-        self.emit(f"segment = (chunk - {self.field('first_chunk')}) * ({per_chunk})")
-        self.emit(f"last = min(segment + {per_chunk}, {self.field('size')} // width * blocks)")
-        self.emit("line = segment // blocks", "block = segment - line * blocks")
-        with self.block("while segment < last:"):
-            self.segment(stage)
-            self.emit("segment += 1", "block += 1")
+    def all_blocks(self, stage: Stage) -> None:
+        self.emit("block = 0")
+        with self.block("while block < blocks:"):
+            self.one_block(stage)
+            self.emit("block += 1")
+
+    def block_walk(self, stage: Stage) -> None:
+        self.count_blocks()
+        self.emit(f"size = {self.field('height')} * blocks", "share = (size + chunks - 1) // chunks")
+        self.emit("piece = chunk * share", "end = min(piece + share, size)")
+        self.emit("line = piece // max(blocks, 1)", "block = piece - line * blocks")
+        with self.block("while piece < end:"):
+            self.one_block(stage)
+            self.emit("piece += 1", "block += 1")
             with self.block("if block == blocks:"):
                 self.emit("line += 1", "block = 0")
 
     def sparse_walk(self, stage: Stage) -> None:
-        self.row_shape()
-        self.emit(f"near = min(width, {_PREFETCHED_ELEMENTS})")
-        self.emit("group = read(bounds, chunk, int64)", "last = group + read(counts, chunk, int64)")
-        with self.block("while group < last:"):
-            self.emit(f"ahead = read(heads, min(group + {_ROWS_AHEAD}, last - 1), int32)")
+        self.count_blocks()
+        self.emit(f"near = min(width, {_PREFETCHED_ELEMENTS})", "group = read(bounds, first_bucket + chunk, int64)")
+        self.emit("end = group + read(counts, first_bucket + chunk, int64)")
+        with self.block("while group < end:"):
+            self.emit(f"ahead = read(heads, min(group + {_ROWS_AHEAD}, end - 1), int32)")
             for operand in self.sweep_operands(stage):
                 if operand.level is Level.ELEMENT:
                     line = "read(positions, ahead, int32)" if operand is self.grad else "read(ids, ahead, int64)"
                     size = operand.dtype.itemsize
                     self.emit(f"prefetch({self.pointer_name(operand)} + {line} * width * {size}, near * {size})")
-            self.emit("head = read(heads, group, int32)", "line = read(ids, head, int64)", "block = 0")
-            with self.block("while block < blocks:"):
-                self.segment(stage)
-                self.emit("block += 1")
+            self.emit("head = read(heads, group, int32)", "line = read(ids, head, int64)")
+            self.all_blocks(stage)
             self.emit("group += 1")
+
+    def is_per_span(self, value: Node) -> bool:
+        """Whether it is one number for all of `start` to `stop`, and not one for the whole tensor."""
+        return value.level in (Level.BLOCK, Level.MATRIX, Level.ROW) and value.level is not self.stage.domain
 
     def leaf(self, value: Node) -> str | None:
         if value.op == "offset":
             return "offsets(i)"
         if self.sparse and self.is_gradient(value):
             return f"load(summed, i, n, {carrier(value.dtype)})"
-        if value not in self.layout.operands:
+        if value not in self.operands:
             return None
-        base = self.pointer_name(value)
-        if value.level in (Level.BLOCK, Level.ROW):
-            return self.read(base, "line" if value.level is Level.ROW else "line * blocks + block", value.dtype)
-        return f"load({base}, {'columns + i' if value.level is Level.COLUMN else 'i'}, n, {carrier(value.dtype)})"
+        if self.is_per_span(value):
+            index = {Level.BLOCK: "line * blocks + block", Level.MATRIX: "matrix", Level.ROW: "line"}[value.level]
+            return self.read(self.pointer_name(value), index, value.dtype)
+        index = "i" if value.level is self.stage.domain else "columns + i"
+        return f"load({self.pointer_name(value)}, {index}, n, {carrier(value.dtype)})"
 
     def sum_duplicates(self) -> None:
         """Point `summed` at this segment's gradient, such that `i` indexes it."""
@@ -221,42 +363,54 @@ class _CpuPrinter(Printer):
 
         roots = [*roots, *stores.values()]
         computed = self.compute(roots, is_known, self.leaf)
-        loads = [each for each in computed if each.op == "load"]
+        loads = [each for each in computed if each in self.operands and each.level is Level.ELEMENT]
         # The hardware's prefetcher stops at page borders. Narrow formats are short of instructions, not of data.
-        if not (self.sparse or self.layout.by_segment) and all(each.dtype.itemsize >= 4 for each in loads):
+        if not (self.sparse or self.program.has_blocks) and all(each.dtype.itemsize >= 4 for each in loads):
             for each in loads:
                 address = f"{self.pointer_name(each)} + i * {each.dtype.itemsize} + {_BYTES_AHEAD}"
                 self.emit(f"prefetch(({address}) & -64, 1)")
         self.emit(*(f"store({self.pointer_name(to)}, i, n, {self.name(value)})" for to, value in stores.items()))
 
+    def accumulate(self, reduction: Node) -> None:
+        (combine, nothing), (summand,) = _COMBINE[reduction.op], reduction.args
+        new = self.name(summand)
+        if reduction.op != "block_max":
+            new = self.convert(new, summand.dtype, torch.float64)
+        if reduction.op == "square_sum":
+            new = f"mul({new}, {new})"
+        if reduction.level is Level.COLUMN:
+            sums = f"{self.name(reduction)}_sums"
+            self.emit(f"store({sums}, i, n, add(load({sums}, i, n, float64), {new}))")
+        else:
+            so_far = f"{self.name(reduction)}_lanes"
+            self.emit(f"{so_far} = {combine}({so_far}, first_lanes({new}, n, {nothing}))")
+
     def span(self, stage: Stage) -> None:
         """Elements `start` to `stop`. Values that need a block's maximum wait for a second loop."""
-        nodes = walk(self.sweep_roots(stage), is_sweep_input)
+        nodes = walk(stage.sweep_roots, is_sweep_input)
         maxima = [each for each in nodes if each.op == "block_max"]
         late = set(maxima)
         for each in nodes:
             if any(arg in late for arg in each.args):
                 late.add(each)
-        per_block = [each for each in nodes if each.level is Level.BLOCK]
+        per_block = list(filter(self.is_per_span, nodes))
         needed_late = dict.fromkeys(arg for each in nodes if each in late and each not in maxima for arg in each.args)
-        carried = [each for each in needed_late if each not in late and each.level is Level.ELEMENT]
-        stores = stage.stores_at(Level.ELEMENT)
+        carried = [each for each in needed_late if each not in late and each.level in (Level.ELEMENT, Level.COLUMN)]
+        stores = {to: value for to, value in stage.stores.items() if to.level is stage.domain}
 
         self.compute(
             [each for each in per_block if each not in late], lambda each: each.level is Level.TENSOR, self.leaf
         )
-        self.emit(*(f"{self.name(each)}_lanes = spread(int32(0))" for each in maxima))
+        self.start_reductions(maxima)
         self.emit(*(f"{self.name(each)}_kept = stack_bytes({BLOCK_SIZE * 8})" for each in carried))
         self.emit("i = start")
         with self.block("while i < stop:"):
             early_stores = {to: value for to, value in stores.items() if value not in late}
-            self.elements([*(each.args[0] for each in (*stage.sums, *maxima)), *carried], early_stores, set(per_block))
-            for each in (*stage.sums, *maxima):
-                so_far, new = f"{self.name(each)}_lanes", f"first_lanes({self.name(each.args[0])}, n)"
-                combined = (
-                    f"add({so_far}, {new})" if each.op == "sum" else f"where(lt({so_far}, {new}), {new}, {so_far})"
-                )
-                self.emit(f"{so_far} = {combined}")
+            self.elements(
+                [*(each.args[0] for each in (*stage.reductions, *maxima)), *carried], early_stores, set(per_block)
+            )
+            for each in (*stage.reductions, *maxima):
+                self.accumulate(each)
             for each in carried:
                 kept = self.name(each) if each.dtype is not torch.bool else f"convert({self.name(each)}, float32)"
                 self.emit(f"store({self.name(each)}_kept, i - start, {LANES}, {kept})")
@@ -264,10 +418,11 @@ class _CpuPrinter(Printer):
         if not maxima:
             return
 
-        self.emit(*(f"{self.name(each)} = lane_max({self.name(each)}_lanes)" for each in maxima))
+        self.emit(*(f"{self.name(each)} = {self.across_lanes(each)}" for each in maxima))
         self.compute(per_block, lambda each: each in maxima or each not in late, self.leaf)
-        for to, value in stage.stores_at(Level.BLOCK).items():
-            self.emit(self.write(self.pointer_name(to), "line * blocks + block", self.name(value)))
+        for to, value in stage.stores.items():
+            if to.level is Level.BLOCK:
+                self.emit(self.write(self.pointer_name(to), "line * blocks + block", self.name(value)))
         self.emit("i = start")
         with self.block("while i < stop:"):
             for each in carried:

@@ -7,12 +7,14 @@ from __future__ import annotations
 
 import ctypes
 import os
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
 
 import torch
 
-Kernel = ctypes.CFUNCTYPE(None, ctypes.c_int64)
+from stepfuse.tensors.forks import is_forked
+
+Kernel = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)
 
 # The loader finds this in whichever OpenMP library torch was linked with.
 _openmp_parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
@@ -20,21 +22,24 @@ if _openmp_parallel:
     _openmp_parallel.argtypes = (Kernel, ctypes.c_int64, ctypes.c_uint, ctypes.c_uint)
     _openmp_parallel.restype = None
 
-# A forked child has its parent's team on paper only, and would wait for it forever.
-_importing_process = os.getpid()
-
 
 @cache
-def _pool() -> ThreadPoolExecutor:
+def _pool(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="stepfuse")
 
 
-def run_on_team(kernel: ctypes._CFunctionType, job: int) -> None:
-    """Call `kernel(job)` once on each thread. The calls share out the work among themselves."""
+def run_on_team(kernel: ctypes._CFunctionType, job: int, owner: object) -> None:
+    """Call `kernel(job)` once on each thread. The calls share out the work, on memory that `owner` keeps alive."""
     threads = torch.get_num_threads()
-    if threads == 1 or os.getpid() != _importing_process:
+    if threads == 1:
         kernel(job)
-    elif _openmp_parallel:
+    elif _openmp_parallel and not is_forked():
         _openmp_parallel(kernel, job, threads, 0)
     else:
-        list(_pool().map(kernel, [job] * threads))
+        helpers = []
+        try:
+            for _ in range(threads - 1):
+                helpers.append(_pool(os.getpid()).submit(lambda _: kernel(job), owner))
+        finally:
+            kernel(job)
+            wait(helpers)

@@ -1,0 +1,114 @@
+"""Planning parameters, one at a time, under one set of choices."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Mapping
+from itertools import accumulate
+from numbers import Real
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+from stepfuse.graph.nodes import COUNT_LIMIT
+from stepfuse.plan.param_plan import ParamPlan, plan_param
+from stepfuse.plan.recipe import Recipe, Signature
+from stepfuse.plan.settings import Settings
+from stepfuse.tensors.meta import Refusal, TensorMeta, meta_of
+from stepfuse.tensors.shards import Sharding, is_dtensor, local, placed_like
+from stepfuse.tensors.state import State, borrow, fit, is_placed
+from stepfuse.update.update import Choices, UpdateBuilder
+
+_STATE_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+
+
+class Circumstances(NamedTuple):
+    """What all plans of a step depend on, besides their own tensors."""
+
+    choices: tuple[Choices, ...]
+    sizes: list[int]  # of the groups
+    inputs: tuple[str, ...]
+    is_traced: bool
+
+
+class Context:
+    """Makes plans, and keeps the last one of each parameter. Other circumstances get another context."""
+
+    def __init__(self, builder: UpdateBuilder, circumstances: Circumstances) -> None:
+        self._builder, self.circumstances = builder, circumstances
+        self._ends = list(accumulate(circumstances.sizes))
+        self._recipes: WeakValueDictionary[Signature, Recipe] = WeakValueDictionary()
+        # By position, and by its complement for a parameter without a gradient.
+        self.plans: dict[int, ParamPlan] = {}
+        self.is_differentiable = any(dict(each).get("differentiable") for each in set(circumstances.choices))
+
+    def group_of(self, position: int) -> int:
+        return bisect_right(self._ends, position)
+
+    def recipe(
+        self, position: int, param: Tensor, grad: TensorMeta | None, state: Mapping[str, Any], is_saved: bool = False
+    ) -> Recipe:
+        """State that `is_saved` will be copied, so it does not matter where it lies."""
+        choices, _, inputs, is_traced = self.circumstances
+        sharding = Sharding.of(param)
+        meta = meta_of(local(param) if sharding else param)
+        scalars = [state[key] for key in self._builder.scalar_keys if key in state] if state else ()
+        is_wide = any(map(_needs_float64, scalars)) if scalars else torch.get_default_dtype() is torch.float64
+        placed = tuple(self._placed(state, meta.device)) if state and not is_saved else ()
+        mesh_id, chosen = id(sharding.mesh) if sharding else 0, choices[self.group_of(position)]
+        signature = Signature(meta, grad, sharding, mesh_id, is_wide, placed, chosen, inputs, is_traced)
+        return self._recipes.get(signature) or self._recipes.setdefault(signature, Recipe(self._builder, signature))
+
+    def _placed(self, state: Mapping[str, Any], device: torch.device) -> list[tuple[str, torch.dtype]]:
+        borrows, scalar_keys = self._builder.borrows_state, self._builder.scalar_keys
+        return [
+            (key, value.dtype.to_real())
+            for key, value in state.items()
+            if (isinstance(value, Tensor) if borrows else is_placed(value, device))
+            and value.dtype.to_real() in (_STATE_DTYPES[:2] if key in scalar_keys else _STATE_DTYPES)
+        ]
+
+    def gradient_meta(self, position: int, param: Tensor, grad: Tensor | None) -> TensorMeta:
+        """Of the gradient that the parameter has, or else the last that it had, or else what autograd would give."""
+        if grad is not None:
+            if is_dtensor(grad) != is_dtensor(param):
+                raise Refusal("only one of it and its gradient is a DTensor")
+            return meta_of(local(placed_like(grad, param)) if is_dtensor(grad) else grad)
+        meta, last = meta_of(local(param)), self.plans.get(position)
+        if last and last.recipe.signature.param == meta and last.recipe.signature.grad:
+            return last.recipe.signature.grad
+        return meta._replace(strides=meta.dense_strides(), is_lazy_view=False)
+
+    def fitted_state(self, position: int, state: State, recipe: Recipe, settings: Settings) -> State:
+        if self._builder.borrows_state:
+            return borrow(state, recipe.state)
+        # As in torch, state starts from the constructor's values and from the group's rate.
+        initials = {**self._builder.fallbacks, "lr": settings.values[self.group_of(position)].get("lr")}
+        if not torch.is_inference_mode_enabled():
+            return fit(state, recipe.state, initials)
+        with torch.inference_mode(False), torch.no_grad():
+            return fit(state, recipe.state, initials)
+
+    def plan(
+        self, position: int, param: Tensor, grad: Tensor | None, state: State, settings: Settings
+    ) -> tuple[ParamPlan | None, State]:
+        """The plan, if the parameter has work, and the state that it is for. That is a new dict if it had to change."""
+        grad_meta = None if grad is None else self.gradient_meta(position, param, grad)
+        recipe = self.recipe(position, param, grad_meta, state)
+        if not recipe.update.programs:
+            return None, state
+        fitted = self.fitted_state(position, state, recipe, settings)
+        if fitted is not state and recipe.signature.param.device.type == "cuda":
+            if torch.cuda.is_current_stream_capturing():
+                raise Refusal("its state would be created or converted inside a CUDA graph; call preinitialize() first")
+        plan = plan_param(recipe, self.group_of(position), position, param, grad, fitted, not state)
+        self.plans[position if grad is not None else ~position] = plan
+        return plan, fitted
+
+
+def _needs_float64(scalar: Any) -> bool:
+    if isinstance(scalar, Tensor):
+        return scalar.dtype is torch.float64
+    return isinstance(scalar, Real) and float(scalar) >= COUNT_LIMIT

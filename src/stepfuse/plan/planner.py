@@ -1,0 +1,181 @@
+"""Finding the schedule for a step. All that it keeps between steps is a guess, which the next step checks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import compress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._C import _is_tracing, _set_grad_enabled, is_grad_enabled
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+from stepfuse.backends.runner import CountsFull, Number
+from stepfuse.graph.nodes import COUNT_LIMIT
+from stepfuse.plan.batch import Binding, Checklist, Lists
+from stepfuse.plan.context import Circumstances, Context
+from stepfuse.plan.exchange import Exchange
+from stepfuse.plan.param_plan import ParamPlan
+from stepfuse.plan.schedule import Schedule
+from stepfuse.plan.settings import Settings, SettingsReader
+from stepfuse.tensors.meta import Refusal
+from stepfuse.tensors.shards import is_dtensor
+from stepfuse.tensors.state import State
+from stepfuse.update.update import UpdateBuilder, Variant
+
+_NO_EXCHANGE = Exchange({})
+
+
+class Selection(NamedTuple):
+    """The parameters that take part in a step. The lists run in parallel."""
+
+    groups: Sequence[Mapping[str, Any]]
+    positions: Sequence[int]  # among the parameters of all groups
+    params: Sequence[Tensor]
+    grads: Sequence[Any]  # None only under `Settings.visits_idle`
+    states: Sequence[State]
+    # Takes an index into these lists, and the state that was created or converted for that parameter.
+    keep: Callable[[Selection, int, State], None]
+    # Names the parameter at a position.
+    label: Callable[[Sequence[Mapping[str, Any]], int], str]
+
+    def with_gradients(self) -> Selection:
+        present = [grad is not None for grad in self.grads]
+        if all(present):
+            return self
+        return Selection(self.groups, *(list(compress(each, present)) for each in self[1:5]), *self[5:])  # type: ignore[arg-type, call-overload]
+
+    def refused(self, index: int | None, cause: str) -> ValueError:
+        return ValueError(f"{self.label(self.groups, self.positions[index or 0])}: {cause}")
+
+    @contextmanager
+    def blaming(self, index: int) -> Iterator[None]:
+        try:
+            yield
+        except Refusal as refusal:
+            raise self.refused(index, refusal.cause) from None
+
+
+class Planner:
+    """Steps one list of parameters. `peers` is the process group among which its plain tensors are divided."""
+
+    def __init__(self, builder: UpdateBuilder, peers: Any = None) -> None:
+        self.builder, self._peers = builder, peers
+        self.read = SettingsReader(builder).read
+        self._context = Context(builder, Circumstances((), [], (), False))
+        # A step takes its schedule out of here and puts it back at its end, so no exception leaves one half changed.
+        self._schedules: dict[tuple[Context, int | None], Schedule] = {}
+        self._exchange: tuple[Context, Exchange] | None = None
+
+    def context(self, settings: Settings, groups: Sequence[Mapping[str, Any]], inputs: tuple[str, ...] = ()) -> Context:
+        sizes = [len(group["params"]) for group in groups]
+        circumstances = settings.choices, sizes, inputs, is_in_torch_dispatch_mode() or _is_tracing()
+        context = self._context
+        if circumstances != context.circumstances:
+            self._schedules, self._exchange = {}, None
+            context = self._context = Context(self.builder, Circumstances(*circumstances))
+        return context
+
+    @property
+    def last_inputs(self) -> tuple[str, ...]:
+        return self._context.circumstances.inputs
+
+    def step(
+        self, settings: Settings, selection: Selection, inputs: Mapping[str, Number], part: int | None = None
+    ) -> Mapping[str, Number]:
+        """Returns the step's shared numbers. Callers that step their parameters in several parts number them."""
+        context = self.context(settings, selection.groups, tuple(inputs))
+        schedule = self._schedules.pop((context, part), None)
+        # Unlike a context manager's exit, no Python runs here that an interrupt could cut short.
+        was_enabled = is_grad_enabled()
+        try:
+            _set_grad_enabled(context.is_differentiable)
+            try:
+                schedule, bindings, states = self._bind(context, schedule, settings, selection)
+            except CountsFull:
+                _widen_counts(selection.states, self.builder.scalar_keys)
+                schedule, bindings, states = self._bind(context, None, settings, selection)
+            shared = schedule.read(inputs)
+            # Nothing can refuse the step any more.
+            for index, state in states.items():
+                selection.keep(selection, index, state)
+            schedule.write(bindings, shared)
+        except Refusal as refusal:
+            raise selection.refused(refusal.index, refusal.cause) from None
+        finally:
+            _set_grad_enabled(was_enabled)
+        self._schedules[context, part] = schedule
+        return shared
+
+    def _bind(
+        self, context: Context, last: Schedule | None, settings: Settings, selection: Selection
+    ) -> tuple[Schedule, list[Binding], dict[int, State]]:
+        """A bound schedule, and the states that are new. It tries the last schedule, then each parameter's last plan."""
+        _, keys, params, grads, states, _, _ = selection
+        if settings.visits_idle:
+            keys = [key if grad is not None else ~key for key, grad in zip(keys, grads, strict=True)]
+        lists: Lists = params, grads, states
+        is_same = last is not None and last.keys == keys
+        if last and is_same and (bindings := last.bind(lists, settings.values)) is not None:
+            return last, bindings, {}
+
+        plans: list[ParamPlan | None] = list(map(context.plans.get, keys))
+        changed: dict[int, State] = {}
+        for checks_each in (True,) if is_same else (False, True):
+            for index, plan in enumerate(plans):
+                if plan is None or (checks_each and Checklist([plan], [index]).fetch(lists) is None):
+                    plans[index], state = self._plan(context, settings, selection, index)
+                    if state is not states[index]:
+                        changed[index] = state
+            if changed:
+                lists = params, grads, [changed.get(index, state) for index, state in enumerate(states)]
+            schedule = Schedule(keys, plans, self._exchange_for(context, settings, selection, plans))
+            if schedule.turns and len(set(map(id, params))) < len(params):
+                first = {id(param): index for index, param in reversed(list(enumerate(params)))}
+                raise Refusal("it is listed twice", next(at for at, p in enumerate(params) if first[id(p)] != at))
+            if (bindings := schedule.bind(lists, settings.values)) is not None:
+                return schedule, bindings, changed
+        raise RuntimeError("the parameters or their state changed while a step was checking them")
+
+    def _plan(
+        self, context: Context, settings: Settings, selection: Selection, index: int
+    ) -> tuple[ParamPlan | None, State]:
+        grad, state = selection.grads[index], selection.states[index]
+        try:
+            return context.plan(selection.positions[index], selection.params[index], grad, state, settings)
+        except Refusal as refusal:
+            if grad is None:  # an idle parameter may be in any condition, such as offloaded
+                return None, state
+            raise Refusal(refusal.cause, index) from None
+
+    def _exchange_for(
+        self, context: Context, settings: Settings, selection: Selection, plans: Sequence[ParamPlan | None]
+    ) -> Exchange:
+        if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+            return _NO_EXCHANGE
+        if self._exchange and self._exchange[0] is context:
+            exchange = self._exchange[1]
+            if all(exchange.covers(plan) for plan in plans if plan and plan.member.sharding):
+                return exchange
+        everyone = enumerate(param for group in selection.groups for param in group["params"])
+        sharded = {
+            position: context.recipe(position, param, context.gradient_meta(position, param, None), {})
+            for position, param in everyone
+            if is_dtensor(param) and (param.is_floating_point() or param.is_complex())
+        }
+        typical = (self.builder.build(each, Variant()) for each in set(settings.choices) if self._peers is not None)
+        programs = [each for update in typical for each in update.programs.values()]
+        totals = {name: epoch for each in programs for name, (epoch, _) in each.totals.items()}
+        exchange = Exchange(sharded, self._peers, totals)
+        self._exchange = context, exchange
+        return exchange
+
+
+def _widen_counts(states: Sequence[State], keys: Sequence[str]) -> None:
+    for state in states:
+        for key in keys:
+            if isinstance(count := state.get(key), Tensor) and count.is_cpu and count.item() >= COUNT_LIMIT:
+                with torch.inference_mode(False):
+                    state[key] = count.double()

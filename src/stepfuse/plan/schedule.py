@@ -1,0 +1,105 @@
+"""The order of work in a step: bind every batch, read, add up across batches and ranks, and only then write."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from itertools import chain
+from typing import Any
+
+from stepfuse.backends.runner import Number, Runner
+from stepfuse.graph.stages import Time
+from stepfuse.plan.batch import Batch, Binding, Lists
+from stepfuse.plan.exchange import Exchange
+from stepfuse.plan.param_plan import ParamPlan
+from stepfuse.tensors.memory import are_apart
+
+
+class Schedule:
+    """The batches for one choice of parameters. `keys` says which those are."""
+
+    def __init__(self, keys: Sequence[int], plans: Sequence[ParamPlan | None], exchange: Exchange) -> None:
+        self.keys, self._exchange = keys, exchange
+        self.turns = _turns(plans)
+        alike: dict[tuple[int, Hashable], list[int]] = defaultdict(list)
+        for at, plan in enumerate(plans):
+            if plan:
+                alike[self.turns.get(at, 0), plan.recipe.batch_key].append(at)
+        self.batches = [
+            Batch([plans[at] for at in indices], None if len(indices) == len(plans) else indices, turn)  # type: ignore[misc]
+            for (turn, _), indices in sorted(alike.items(), key=lambda pair: pair[0][0])
+        ]
+
+        # The stages that run ahead of all writes, and the totals over all tensors, by their time.
+        self._reading: dict[Time, list[tuple[Batch, Runner, range]]] = {time: [] for time in exchange.times}
+        self._totals = dict(exchange.totals)
+        self._zeros: dict[str, Number] = {}
+        for batch in self.batches:
+            for runner, ahead in zip(batch.runners, batch.ahead, strict=True):
+                program = runner.program
+                self._zeros |= dict.fromkeys(program.shared, 0.0)
+                self._totals |= {name: epoch for name, (epoch, _) in program.totals.items()}
+                for time, stages in program.by_time(ahead):
+                    self._reading.setdefault(time, []).append((batch, runner, stages))
+        self._epochs = [
+            (
+                sorted(time for time in self._reading if time.epoch == epoch),
+                [n for n, e in self._totals.items() if e == epoch],
+            )
+            for epoch in sorted({*(time.epoch for time in self._reading), *self._totals.values()})
+        ]
+
+    def bind(self, lists: Lists, settings: Sequence[Mapping[str, Any]]) -> list[Binding] | None:
+        bindings = []
+        for batch in self.batches:
+            if (binding := batch.bind(lists, settings)) is None:
+                return None
+            bindings.append(binding)
+        return bindings
+
+    def read(self, inputs: Mapping[str, Number]) -> Mapping[str, Number]:
+        """Run the stages that must come before all writes. Returns the step's shared numbers."""
+        shared = {**self._zeros, **inputs}
+        for times, names in self._epochs:
+            parts: dict[str, list[tuple[Any, Number]]] = {name: [] for name in names}
+            for time in times:
+                work = self._reading[time]
+                for _, runner, stages in work:
+                    runner.run(stages, shared)
+                if self._exchange.meshes:
+                    self._exchange.across_shards(time, work, parts)
+            for name in sorted(names):
+                for batch in self.batches:
+                    for runner in () if batch.sharding else batch.runners:
+                        if name in runner.program.totals:
+                            parts[name].append((None, runner.total(runner.program.totals[name][1])))
+                shared[name] = self._exchange.total(parts[name])
+        return shared
+
+    def write(self, bindings: list[Binding], shared: Mapping[str, Number]) -> None:
+        for batch, binding in zip(self.batches, bindings):  # noqa: B905
+            batch.write(binding, shared)
+
+
+def _turns(plans: Sequence[ParamPlan | None]) -> dict[int, int]:
+    """For each parameter whose memory or state's lies among another's: how many such go before it."""
+    present = list(filter(None, plans))
+    if are_apart(
+        [*chain.from_iterable(each.starts for each in present)], [*chain.from_iterable(each.ends for each in present)]
+    ):
+        return {}
+    spans = sorted(
+        (*bounds, at) for at, plan in enumerate(plans) if plan for bounds in zip(plan.starts, plan.ends, strict=True)
+    )
+    clusters_of: dict[int, list[int]] = defaultdict(list)
+    cluster = reach = -1
+    for start, end, at in spans:
+        cluster += start >= reach
+        reach = max(reach, end)
+        clusters_of[at].append(cluster)
+    turns, taken = {}, [0] * (cluster + 1)
+    for at, clusters in sorted(clusters_of.items()):
+        turns[at] = max(map(taken.__getitem__, clusters))
+        for each in clusters:
+            taken[each] = turns[at] + 1
+    return turns

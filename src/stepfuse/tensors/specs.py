@@ -1,0 +1,78 @@
+"""What the tensors of a step must look like."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from stepfuse.graph.nodes import Level, Node, level_shape
+from stepfuse.tensors.memory import prefer_huge_pages
+from stepfuse.tensors.meta import TensorMeta, contiguous_strides, meta_of
+from stepfuse.tensors.shards import Sharding, local
+from stepfuse.update.update import Entry, Update
+
+
+class TensorSpec(NamedTuple):
+    key: str
+    dtype: torch.dtype
+    device: torch.device
+    shape: torch.Size  # of the local part
+    strides: tuple[int, ...]
+    sharding: Sharding | None
+
+    @property
+    def whole_shape(self) -> tuple[int, ...]:
+        return self.sharding.shape if self.sharding else tuple(self.shape)
+
+    def empty(self) -> Tensor:
+        part = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+        prefer_huge_pages(part)
+        return part
+
+    def wrap(self, part: Tensor) -> Tensor:
+        return self.sharding.wrap(part) if self.sharding else part
+
+    def has_its_shape(self, value: Any) -> bool:
+        """One number may come in any shape."""
+        if not isinstance(value, Tensor) or value.layout is not torch.strided or Sharding.of(value) != self.sharding:
+            return False
+        return local(value).shape == self.shape or (not self.shape and value.numel() == 1)
+
+    def describes(self, part: Tensor) -> bool:
+        """Whether a program can take a local part of the right shape as it is."""
+        meta = meta_of(part)
+        if not self.shape:
+            meta = meta._replace(shape=self.shape, strides=())
+        return meta.dtype is self.dtype and meta.device == self.device and meta.lies_as(self.strides)
+
+
+class StateSpec:
+    """The state that an update needs for one kind of parameter, whose elements are walked in the order of `strides`."""
+
+    def __init__(
+        self,
+        update: Update,
+        param: TensorMeta,
+        sharding: Sharding | None,
+        strides: tuple[int, ...],
+        scalar_device: torch.device,
+        takes_subclasses: bool,
+    ) -> None:
+        self.entries: Mapping[str, Entry] = update.entries
+        self.obsolete, self.takes_subclasses = update.obsolete, takes_subclasses
+        self.param, self._sharding, self._strides, self._scalar_device = param, sharding, strides, scalar_device
+        self.tensors = {name: tuple(map(self.spec_of, entry.format.slots)) for name, entry in self.entries.items()}
+
+    def spec_of(self, stored: Node) -> TensorSpec:
+        param, sharding = self.param, self._sharding
+        if stored.level is Level.TENSOR:
+            return TensorSpec(stored.attr, stored.dtype, self._scalar_device, torch.Size(), (), None)
+        if stored.level is Level.ELEMENT:
+            dtype = stored.dtype.to_complex() if param.dtype.is_complex else stored.dtype
+            return TensorSpec(stored.attr, dtype, param.device, param.shape, self._strides, sharding)
+        shape = torch.Size(level_shape(stored.level, param.shape))
+        sharding = sharding.reshaped(level_shape(stored.level, sharding.shape)) if sharding else None
+        return TensorSpec(stored.attr, stored.dtype, param.device, shape, contiguous_strides(shape), sharding)

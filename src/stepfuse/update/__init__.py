@@ -1,0 +1,1 @@
+"""How a rule becomes the programs that step a parameter."""

@@ -1,0 +1,106 @@
+"""A rule's weight and state in their number formats: decoded on load, and rounded on store."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import torch
+from torch import float64, int32
+
+from stepfuse.graph.hyperparameters import Kind
+from stepfuse.graph.nodes import COUNT_LIMIT, PARAM, Level, Node
+from stepfuse.graph.rule import Count, Rule, Signed, State
+from stepfuse.graph.tracing import level_of
+from stepfuse.graph.values import Value, bitcast, cast
+from stepfuse.graph.vocabulary import where
+from stepfuse.storage.choice import state_dtype, state_format, weight_format, working_dtype
+from stepfuse.storage.formats import Nearest, Plain
+from stepfuse.storage.rounding import Noise
+from stepfuse.update.update import Entry, Variant
+
+ROUNDING_STEP = "rounding_step"
+# A setting of the functional forms: how often the first parameter has been written to.
+VERSION = "<version>"
+
+
+class Formats:
+    """Collects the entries that one trace of a rule loads, and the stores that it makes."""
+
+    def __init__(self, rule: Rule, choices: Mapping[str, Hashable], hp: Any, variant: Variant, grad: Value) -> None:
+        self._rule, self._choices, self._hp, self._variant, self._grad = rule, choices, hp, variant, grad
+        self._borrows_state = VERSION in choices
+        self._count = next((name for name, kind in rule.state.items() if isinstance(kind, Count)), None)
+        self._noise: Noise | None = None
+        self.stores: dict[Node, Node] = {}
+        # Autograd cannot see through bit operations, so differentiable steps round to nearest.
+        dtype = variant.weight_dtype
+        self.weight = Plain(PARAM, dtype) if hp.differentiable else weight_format(dtype, hp.master_bits)
+        self.entries = {
+            each.attr: Entry(Plain(each.attr, each.dtype), Signed(optional=True)) for each in self.weight.slots[1:]
+        }
+
+    def _format_of(self, name: str, kind: State) -> Plain:
+        hp, variant, level = self._hp, self._variant, level_of(kind)
+        if level is Level.TENSOR:
+            dtype = variant.scalar_dtype
+        elif not isinstance(kind, Signed) or (getattr(hp, kind.exact) if isinstance(kind.exact, str) else kind.exact):
+            dtype = working_dtype(variant.weight_dtype)
+        else:
+            dtype = state_dtype(variant.weight_dtype, hp.state_dtype, variant.codable)
+        dtype = dict(variant.placed).get(name, dtype)
+        if hp.differentiable or not isinstance(kind, Signed):
+            return (Plain if hp.differentiable or dtype.itemsize >= 4 else Nearest)(name, dtype, level)
+        flushes = self._choices.get(kind.flush) is Kind.POSITIVE if isinstance(kind.flush, str) else kind.flush
+        return state_format(name, dtype, kind, flushes)
+
+    def load(self, name: str) -> Value:
+        kind = self._rule.state[name]
+        stored = self.entries.setdefault(name, Entry(self._format_of(name, kind), kind, kind.optional, True)).format
+        value = cast(stored.decode(), float64 if stored.level is Level.TENSOR else self._grad.node.dtype)
+        if isinstance(kind, Count):
+            return value + 1
+        if kind.initial == "lr" and self._count and not self._borrows_state:
+            # State may be allocated before a scheduler sets the first step's rate.
+            return where(self.load(self._count) == 1, self._hp.lr, value)
+        return value
+
+    def finish(self, weight: Value, assigned: Mapping[str, Value]) -> None:
+        """Advance the counts, and store all that the rule has assigned."""
+        assigned, read = dict(assigned), dict(self.entries)
+        buffers = tuple(name for name, entry in read.items() if entry.is_declared and isinstance(entry.kind, Signed))
+        for name, kind in self._rule.state.items():
+            if isinstance(kind, Count) and (name in read or not (kind.optional or kind.only_if_read)):
+                assigned[name] = self.load(name)
+                may_lack, dates = kind.optional or name not in read, buffers if kind.optional else ()
+                self.entries[name] = self.entries[name]._replace(may_lack=may_lack, dates=dates)
+        for name, value in assigned.items():
+            self._store(self.entries[name].format, value)
+        self._store(self.weight, weight)
+
+    def _store(self, stored: Plain, value: Value) -> None:
+        for target, encoded in zip(stored.slots, stored.encode(value, self._draw), strict=True):
+            self.stores[target] = encoded.node
+
+    def _draw(self) -> Value:
+        self._noise = self._noise or Noise(self._noise_count())
+        return self._noise.draw()
+
+    def _noise_count(self) -> Value:
+        if self._borrows_state:
+            version = getattr(self._hp, VERSION)
+            kind = self._rule.state.get(self._count or "")
+            if not (self._count and isinstance(kind, Count)) or kind.optional or kind.only_if_read:
+                # There is nowhere to keep a count, so what changes from step to step stands in for it.
+                return bitcast(cast(self._grad, torch.float32), int32) + cast(version, int32)
+            count = self.load(self._count)
+            # A float32 count of the caller's stops, and cannot be widened.
+            stops = self.entries[self._count].format.dtype is torch.float32
+            return where(count > COUNT_LIMIT, count + version, count) if stops else count
+        if self._count and self._count in self.entries:
+            return self.load(self._count)
+        stored = Plain(ROUNDING_STEP, self._variant.scalar_dtype, Level.TENSOR)
+        self.entries[ROUNDING_STEP] = Entry(stored, Count(optional=True))
+        advanced = cast(stored.decode(), float64) + 1
+        self._store(stored, advanced)
+        return advanced

@@ -1,0 +1,110 @@
+"""A rule with every rewrite around it, as named programs."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+
+from stepfuse.graph.hyperparameters import Hyperparameters, Kind, describe
+from stepfuse.graph.nodes import GRAD, Level, Node, walk
+from stepfuse.graph.rule import Count, Rule, Signed
+from stepfuse.graph.stages import REDUCTIONS, Program, program
+from stepfuse.graph.tracing import Weight, level_of, trace
+from stepfuse.graph.values import Value, cast
+from stepfuse.options import COMMON, OPTIONS, check_agreement, check_options, dtype_of
+from stepfuse.storage.choice import working_dtype
+from stepfuse.storage.formats import CODES, REMAINDERS, SCALES, Plain
+from stepfuse.update.average import EMA, EMA_STEP, Average
+from stepfuse.update.formats import ROUNDING_STEP, VERSION, Formats
+from stepfuse.update.gradient import GRAD_SQUARES, as_the_rule_sees_it, factor_and_verdict
+from stepfuse.update.update import Choices, Update, UpdateBuilder, Variant
+
+_ADDED_KEYS = (EMA, EMA_STEP, ROUNDING_STEP, *REMAINDERS)
+
+
+class RuleBuilder(UpdateBuilder):
+    def __init__(self, rule: Rule, defaults: Mapping[str, Any]) -> None:
+        self.rule, self.borrows_state = rule, VERSION in defaults
+        # An option that the constructor gave is in the groups; where it was taken out of one, it is off.
+        self.fallbacks = {**COMMON, **rule.fallbacks, **defaults, **OPTIONS}
+        scalars = (name for name, kind in rule.state.items() if level_of(kind) is Level.TENSOR)
+        self.scalar_keys = (*scalars, ROUNDING_STEP)
+
+    def describe(self, key: str, value: Any) -> Hashable:
+        if key not in COMMON:
+            return describe(value)
+        check_options({key: value})
+        if key == "differentiable":
+            return bool(value)
+        return value if key == "master_bits" else dtype_of(value) if key == "state_dtype" else describe(value)
+
+    def check_together(self, groups: Sequence[Mapping[str, Any]]) -> None:
+        check_agreement(groups)
+
+    def is_added(self, key: Hashable) -> bool:
+        """Whether this is a key of the state that our options add to any rule's."""
+        return key in _ADDED_KEYS
+
+    def is_foreign(self, key: Hashable) -> bool:
+        """Whether no setting would make this key part of the state."""
+        name = key.removesuffix(CODES).removesuffix(SCALES) if isinstance(key, str) else key
+        return name not in self.rule.state and name not in _ADDED_KEYS
+
+    def build(self, choices: Choices, variant: Variant) -> Update:
+        return _build(self.rule, choices, variant)
+
+
+@cache
+def _build(rule: Rule, pairs: Choices, variant: Variant) -> Update:
+    choices = dict(pairs)
+    hp, has_grad = Hyperparameters(choices), variant.gradient != "none"
+    if not has_grad and hp.ema_decay is None:
+        return Update()
+    stored_grad = Plain(GRAD, variant.grad_dtype)
+    grad = cast(stored_grad.decode(), working_dtype(variant.weight_dtype))
+    formats = Formats(rule, choices, hp, variant, grad)
+    old = new = formats.weight.decode()
+    factor, active = factor_and_verdict(grad, hp, variant.inputs)
+    if has_grad:
+        seen = as_the_rule_sees_it(grad, factor, hp)
+        new, assigned = trace(rule, Weight(old, variant.is_matrix), seen, formats.load, hp)
+        formats.finish(new, assigned)
+    sparse = variant.gradient == "sparse" and _stays_in_its_rows(formats)
+
+    average = None
+    if hp.ema_decay is not None:
+        average = Average(old, hp, hp.lr != 0 if isinstance(choices.get("lr"), Kind) else cast(True, torch.bool))
+    entries = {name: formats.entries[name] for name in (*rule.state, *formats.entries) if name in formats.entries}
+    entries |= average.entries if average else {}
+    state_slots = (each for entry in entries.values() for each in entry.format.slots)
+    slots = (*(stored_grad.slots if has_grad else ()), formats.weight.slots[0], *state_slots)
+    can_widen = variant.scalar_dtype is torch.float32 and VERSION not in choices
+    counts = (entry.format.slots[0] for entry in entries.values() if isinstance(entry.kind, Count))
+    narrow_counts = tuple(each for each in counts if can_widen and each.dtype is torch.float32)
+
+    def step(stores: dict[Node, Node]) -> Program:
+        return program(slots, stores, None if active is None else active.node, sparse=sparse, counts=narrow_counts)
+
+    def beside(stores: dict[Node, Node], condition: Value) -> Program:
+        _, verdict = factor_and_verdict(None, hp, variant.inputs)
+        return program(slots, stores, (condition if verdict is None else verdict & condition).node)
+
+    # The average moves even where the step does not go: outside a sparse gradient's rows, and without a gradient.
+    if average is None:
+        programs = {"step": step(formats.stores)}
+    elif has_grad and not sparse:
+        programs = {"step": step(formats.stores | average.move_to(new))}
+    else:
+        programs = {"seed": beside(average.seed(), average.starts_now), "step": step(formats.stores)} if sparse else {}
+        programs["follow"] = beside(average.move_to(old), average.has_started)
+    return Update(slots, programs, entries, tuple(key for key in REMAINDERS if key not in entries))
+
+
+def _stays_in_its_rows(formats: Formats) -> bool:
+    """Whether the rule leaves alone, and needs nothing of, the entries that a sparse gradient does not store."""
+    nodes = walk([*formats.stores, *formats.stores.values()], lambda each: each.attr == GRAD_SQUARES)
+    reaches_out = any(each.op in (*REDUCTIONS, "whole") or each.level in (Level.ROW, Level.COLUMN) for each in nodes)
+    return not (reaches_out or any(isinstance(e.kind, Signed) and e.kind.dense for e in formats.entries.values()))

@@ -1,0 +1,77 @@
+"""What the planner is given: for each kind of parameter, named programs and the state that they need."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from stepfuse.graph.hyperparameters import describe
+from stepfuse.graph.nodes import Node
+from stepfuse.graph.rule import State
+from stepfuse.graph.stages import Program
+from stepfuse.storage.formats import Plain
+
+# The part of a group's settings that selects its programs.
+Choices = tuple[tuple[str, Hashable], ...]
+
+
+class Variant(NamedTuple):
+    """The part of a parameter and of a step that selects its programs. Complex dtypes appear as their real parts."""
+
+    gradient: Literal["dense", "sparse", "none"] = "dense"
+    weight_dtype: torch.dtype = torch.float32
+    grad_dtype: torch.dtype = torch.float32
+    scalar_dtype: torch.dtype = torch.float32
+    is_matrix: bool = True
+    codable: bool = True  # its rows suit 8-bit blocks
+    inputs: tuple[str, ...] = ()  # the shared numbers that the step is given
+    # The state tensors that the user has placed, and that therefore keep their dtype.
+    placed: tuple[tuple[str, torch.dtype], ...] = ()
+
+
+class Entry(NamedTuple):
+    """An entry of a parameter's state."""
+
+    format: Plain
+    kind: State
+    # Whether it may start afresh beside entries that have been used.
+    may_lack: bool = True
+    # Whether the rule declares it. Code that was written for torch knows of no others.
+    is_declared: bool = False
+    # For a count that only tells whether other entries have been used: their names.
+    dates: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Update:
+    """The programs run in their order, and are all handed `slots`: the gradient and the parameter first, if at all."""
+
+    slots: tuple[Node, ...] = ()
+    programs: Mapping[str, Program] = field(default_factory=dict)
+    entries: Mapping[str, Entry] = field(default_factory=dict)
+    # Keys that would go stale if they stayed in the state.
+    obsolete: tuple[str, ...] = ()
+
+
+class UpdateBuilder(ABC):
+    # Every setting that the programs may read, with its value where a group lacks it.
+    fallbacks: Mapping[str, Any]
+    # The state entries that hold one number per tensor.
+    scalar_keys: tuple[str, ...] = ()
+    # Whether all state is the caller's, to be updated as it is and never added to.
+    borrows_state = False
+
+    def describe(self, key: str, value: Any) -> Hashable:
+        """Check a setting, and return the part of it that selects programs."""
+        return describe(value)
+
+    def check_together(self, groups: Sequence[Mapping[str, Any]]) -> None:  # noqa: B027
+        """Check what must hold across groups."""
+
+    @abstractmethod
+    def build(self, choices: Choices, variant: Variant) -> Update:
+        """Where a sparse gradient must count as its dense equal, none of the programs is sparse."""
