@@ -104,7 +104,7 @@ def test_each_group_has_its_own_numbers_within_one_batch(case, device):
 def test_signature_and_keys_are_torchs(case):
     ours, theirs = (list(inspect.signature(cls).parameters.values()) for cls in (case.cls, case.namesake))
     assert [(p.name, p.kind, p.default) for p in ours[: len(theirs)]] == [(p.name, p.kind, p.default) for p in theirs]
-    assert all(p.kind is p.KEYWORD_ONLY for p in ours[len(theirs) :])
+    assert all(p.kind in (p.KEYWORD_ONLY, p.VAR_KEYWORD) for p in ours[len(theirs) :])
 
     params = make_params([(3, 4)])
     a, b = case.cls(params), case.namesake(clones(params))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, ClassVar, overload
+from typing import Any, ClassVar, Unpack, overload
 
 import torch
 from torch import Tensor
@@ -13,11 +13,12 @@ from torch.optim.optimizer import ParamsT, StateDict, _global_optimizer_post_hoo
 from stepfuse import averaging, checkpoint
 from stepfuse.backward import BackwardHandle
 from stepfuse.graph.rule import Rule
-from stepfuse.options import check_agreement, check_options
+from stepfuse.options import FLAGS, OPTIONS, FlagsAndOptions, check_agreement, check_options, dtype_name, dtype_of
 from stepfuse.runtime import Runtime, label_of
 from stepfuse.wrappers import zero_redundancy_peers
 
 _profiler_enabled = torch.autograd._profiler_enabled
+_TORCH_ALGORITHMS = {getattr(torch.optim, name) for name in torch.optim.__all__} - {torch.optim.Optimizer}
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -26,52 +27,18 @@ class Optimizer(torch.optim.Optimizer):
     Args:
         params: tensors, named tensors or groups, as in torch.
         defaults: the hyperparameters that the rule reads, as `hp.<name>`.
-        maximize: ascend the gradient.
-        differentiable: let autograd follow the step, on the eager back end.
-        foreach, capturable: accepted as in torch; neither changes anything.
-        fused: take GradScaler's scale and verdict in the step, which saves a pass and a wait for the device.
-        max_grad_norm: clip the gradients of all groups to this 2-norm, and skip a step whose norm is not finite.
-        ema_decay: keep an exponential average of the weights; see `ema_weights`.
-        state_dtype: store state as torch.float32, torch.bfloat16 or torch.int8.
-        master_bits: for 16-bit parameters, how many bits of each weight to keep: 32, 24 or 16.
     """
 
     rule: ClassVar[Rule]
 
-    def __init__(
-        self,
-        params: ParamsT,
-        defaults: Mapping[str, Any],
-        *,
-        maximize: bool = False,
-        differentiable: bool = False,
-        foreach: bool | None = None,
-        capturable: bool = False,
-        fused: bool | None = None,
-        max_grad_norm: float | None = None,
-        ema_decay: float | None = None,
-        state_dtype: torch.dtype | None = None,
-        master_bits: int = 32,
-    ) -> None:
+    def __init__(self, params: ParamsT, defaults: Mapping[str, Any], **options: Unpack[FlagsAndOptions]) -> None:
         if not isinstance(getattr(self, "rule", None), Rule):
             raise TypeError(f"{type(self).__name__} needs a `rule`, made with @stepfuse.ops.rule(...)")
-        optional = {
-            "maximize": (maximize, False),
-            "differentiable": (differentiable, False),
-            "foreach": (foreach, None),
-            "capturable": (capturable, False),
-            "fused": (fused, None),
-            "max_grad_norm": (max_grad_norm, None),
-            "ema_decay": (ema_decay, None),
-            "state_dtype": (state_dtype, None),
-            "master_bits": (master_bits, 32),
-        }
+        peers = options.pop("process_group", None)
+        for key in options.keys() - OPTIONS.keys() - FLAGS.keys():
+            raise TypeError(f"{type(self).__name__}.__init__() got an unexpected keyword argument {key!r}")
         # Keys that torch's groups lack appear only when set, or its distributed checkpoints would not load.
-        fallbacks = self.rule.fallbacks
-        settings = {
-            key: value for key, value in defaults.items() if key not in fallbacks or not _same(value, fallbacks[key])
-        }
-        settings |= {key: value for key, (value, default) in optional.items() if not _same(value, default)}
+        settings = _without(defaults, self.rule.fallbacks) | _without(options, OPTIONS | FLAGS)
         check_options(settings)
         if settings.get("fused"):
             if settings.get("differentiable"):
@@ -80,8 +47,8 @@ class Optimizer(torch.optim.Optimizer):
                 raise RuntimeError("`fused` and `foreach` cannot be `True` together.")
             # Lightning refuses to clip for an optimizer that claims this, so it stays opt-in.
             self._step_supports_amp_scaling = True
-        self._runtime = Runtime(self.rule, settings, zero_redundancy_peers())
-        super().__init__(params, settings)
+        self._runtime = Runtime(self.rule, settings, zero_redundancy_peers() or peers)
+        _past_namesakes(self).__init__(params, settings)
         self._runtime.follow_device(self.param_groups)
 
     def check_param(self, param: Tensor, group: Mapping[str, Any]) -> str | None:
@@ -97,6 +64,7 @@ class Optimizer(torch.optim.Optimizer):
         try:
             groups = self.param_groups
             check_options(param_group)
+            _read_dtype_name(param_group)
             check_agreement([groups[0], param_group])
             self._runtime.check_peers(param_group)
             seen = set()
@@ -182,7 +150,7 @@ class Optimizer(torch.optim.Optimizer):
     def state_dict(self) -> StateDict:
         self._runtime.refuse_while_swapped("state_dict()")
         handle = self.register_state_dict_post_hook(
-            lambda _, saved: checkpoint.portable(saved, self.rule), prepend=True
+            lambda _, saved: _with_dtype_names(checkpoint.portable(saved, self.rule)), prepend=True
         )
         with handle:
             return super().state_dict()
@@ -195,7 +163,10 @@ class Optimizer(torch.optim.Optimizer):
         for hook in self._optimizer_load_state_dict_pre_hooks.values():
             replacement = hook(self, state_dict)
             state_dict = state_dict if replacement is None else replacement
+        if "param_groups" in state_dict:
+            state_dict["param_groups"] = [_read_dtype_name(dict(group)) for group in state_dict["param_groups"]]
         checkpoint.load(self, state_dict, self._runtime)
+        self.__setstate__({"state": self.state, "param_groups": self.param_groups})
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
 
@@ -205,13 +176,38 @@ class Optimizer(torch.optim.Optimizer):
         return super().__getstate__() | own
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        had_flag = "differentiable" in state["defaults"] if "defaults" in state else True
-        super().__setstate__(state)
+        had_flag = "differentiable" in (vars(self) | state)["defaults"]
+        _past_namesakes(self).__setstate__(state)
         if not had_flag:
             del self.defaults["differentiable"]  # torch adds it, and new groups would get a key that the others lack
         if not hasattr(self._runtime, "rule"):  # a shallow copy shares a runtime that is in use
             self._runtime.start(self.rule, self.defaults)
 
 
-def _same(value: Any, default: Any) -> bool:
-    return not isinstance(value, Tensor) and bool(value == default)
+def _past_namesakes(optimizer: Optimizer) -> Any:
+    """`super()`, without torch's algorithms: ours inherit from them for `isinstance` alone."""
+    order = type(optimizer).__mro__
+    skipped = [cls for cls in order if cls is Optimizer or cls in _TORCH_ALGORITHMS]
+    return super(skipped[-1], optimizer)
+
+
+def _without(settings: Mapping[str, Any], usual: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that differ from their usual values."""
+    return {
+        key: value
+        for key, value in settings.items()
+        if key not in usual or isinstance(value, Tensor) or value != usual[key]
+    }
+
+
+def _read_dtype_name(group: dict[str, Any]) -> dict[str, Any]:
+    if "state_dtype" in group:
+        group["state_dtype"] = dtype_of(group["state_dtype"])
+    return group
+
+
+def _with_dtype_names(saved: StateDict) -> StateDict:
+    """torch's distributed checkpoints refuse a dtype."""
+    for group in saved["param_groups"]:
+        group |= {key: dtype_name(value) for key, value in group.items() if isinstance(value, torch.dtype)}
+    return saved

@@ -5,16 +5,70 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from numbers import Real
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 
 from stepfuse.storage.choice import MASTER_BITS, STATE_DTYPES
 
-OPTIONS = {"max_grad_norm": None, "ema_decay": None, "state_dtype": None, "master_bits": 32}
-# What the engine reads from every group, with the values that a missing key stands for.
+
+class Options(TypedDict, total=False):
+    """What stepfuse adds to every constructor.
+
+    Args:
+        max_grad_norm: clip the gradients of all groups to this 2-norm, and skip a step whose norm is not finite.
+        ema_decay: keep an exponential average of the weights; see `ema_weights`.
+        ema_warmup: limit the average's decay to (1 + t) / (10 + t) at its t-th update.
+        state_dtype: store state as float32, bfloat16 or int8, given as a dtype or by name.
+        master_bits: for 16-bit parameters, how many bits of each weight to keep: 32, 24 or 16.
+        process_group: the ranks among which the plain tensors are divided, for sums over all tensors.
+    """
+
+    max_grad_norm: float | None
+    ema_decay: float | None
+    ema_warmup: bool
+    state_dtype: str | torch.dtype | None
+    master_bits: int
+    process_group: Any
+
+
+class FlagsAndOptions(Options, total=False):
+    """With torch's flags, for a constructor that writes none of them out.
+
+    Args:
+        maximize: ascend the gradient.
+        differentiable: let autograd follow the step, on torch's operations.
+        foreach: accepted as in torch; it changes nothing.
+        capturable: accepted as in torch; it changes nothing.
+        fused: take GradScaler's scale and verdict in the step, which saves a pass and a wait for the device.
+    """
+
+    maximize: bool
+    differentiable: bool
+    foreach: bool | None
+    capturable: bool
+    fused: bool | None
+
+
+# The keys that a group may lack, with the values that they then have.
+OPTIONS = {"max_grad_norm": None, "ema_decay": None, "ema_warmup": False, "state_dtype": None, "master_bits": 32}
+FLAGS = {"maximize": False, "differentiable": False, "foreach": None, "capturable": False, "fused": None}
+# Those of them that a step reads.
 COMMON = {**OPTIONS, "maximize": False, "differentiable": False}
 _SAME_IN_ALL_GROUPS = ("max_grad_norm", "differentiable")
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def dtype_of(value: str | torch.dtype | None) -> torch.dtype | None:
+    """The dtype that a value of `state_dtype` stands for."""
+    dtype = vars(torch).get(value.removeprefix("torch."), value) if isinstance(value, str) else value
+    if dtype not in STATE_DTYPES:
+        names = ", ".join(dtype_name(each) for each in STATE_DTYPES if each)
+        raise ValueError(f"state_dtype must be None, or one of {names} as a dtype or a name, not {value!r}")
+    return dtype
 
 
 def check_options(group: Mapping[str, Any]) -> None:
@@ -25,9 +79,11 @@ def check_options(group: Mapping[str, Any]) -> None:
         isinstance(decay, torch.Tensor) or (isinstance(decay, Real) and 0 <= float(decay) <= 1)
     ):
         raise ValueError(f"ema_decay must be between 0 and 1, or None, not {decay!r}")
-    for key, allowed in (("state_dtype", STATE_DTYPES), ("master_bits", MASTER_BITS)):
-        if group.get(key, OPTIONS[key]) not in allowed:
-            raise ValueError(f"{key} must be one of {', '.join(map(str, allowed))}, not {group[key]!r}")
+    if group.get("ema_warmup", False) not in (False, True):
+        raise ValueError(f"ema_warmup must be True or False, not {group['ema_warmup']!r}")
+    if group.get("master_bits", OPTIONS["master_bits"]) not in MASTER_BITS:
+        raise ValueError(f"master_bits must be one of {', '.join(map(str, MASTER_BITS))}, not {group['master_bits']!r}")
+    dtype_of(group.get("state_dtype"))
 
 
 def check_agreement(groups: Sequence[Mapping[str, Any]]) -> None:

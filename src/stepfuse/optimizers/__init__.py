@@ -1,1 +1,1 @@
-"""One file per algorithm: its rule, its class and its functional form."""
+"""One file per algorithm: its rule and its class."""

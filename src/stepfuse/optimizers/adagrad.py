@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from torch.optim.optimizer import ParamsT
 from stepfuse.ops import Count, NonNegative, Value, rule, sqrt
 from stepfuse.optimizer import Optimizer
 from stepfuse.optimizers.checks import check_non_negative
-from stepfuse.stateless import step_lists
+from stepfuse.options import Options
 
 
 @rule(step=Count(), sum=NonNegative(initial="initial_accumulator_value"))
@@ -22,7 +22,7 @@ def update(p: Value, g: Value, state: Any, hp: Any) -> Value:
     return p - hp.lr / (1 + (state.step - 1) * hp.lr_decay) * g / (sqrt(state.sum) + hp.eps)
 
 
-class Adagrad(Optimizer):
+class Adagrad(Optimizer, torch.optim.Adagrad):
     """As `torch.optim.Adagrad`: steps scaled by the root of all squared gradients so far."""
 
     rule = update
@@ -41,38 +41,14 @@ class Adagrad(Optimizer):
         differentiable: bool = False,
         fused: bool | None = None,
         capturable: bool = False,
-        max_grad_norm: float | None = None,
-        ema_decay: float | None = None,
-        state_dtype: torch.dtype | None = None,
-        master_bits: int = 32,
+        **options: Unpack[Options],
     ) -> None:
-        check_non_negative(
-            lr=lr,
-            lr_decay=lr_decay,
-            weight_decay=weight_decay,
-            initial_accumulator_value=initial_accumulator_value,
-            eps=eps,
-        )
-        defaults = {
-            "lr": lr,
-            "lr_decay": lr_decay,
-            "weight_decay": weight_decay,
-            "initial_accumulator_value": initial_accumulator_value,
-            "eps": eps,
-            "foreach": foreach,
-            "maximize": maximize,
-            "differentiable": differentiable,
-            "fused": fused,
-        }
-        super().__init__(
-            params,
-            defaults,
-            capturable=capturable,
-            max_grad_norm=max_grad_norm,
-            ema_decay=ema_decay,
-            state_dtype=state_dtype,
-            master_bits=master_bits,
-        )
+        check_non_negative(lr=lr, lr_decay=lr_decay, weight_decay=weight_decay, eps=eps)
+        check_non_negative(initial_accumulator_value=initial_accumulator_value)
+        defaults: dict[str, Any] = dict(lr=lr, lr_decay=lr_decay, weight_decay=weight_decay)
+        defaults |= dict(initial_accumulator_value=initial_accumulator_value, eps=eps, foreach=foreach)
+        defaults |= dict(maximize=maximize, differentiable=differentiable, fused=fused)
+        super().__init__(params, defaults, capturable=capturable, **options)
         # As in torch, the state exists from the start.
         self._runtime.allocate(self)
 
@@ -82,35 +58,3 @@ class Adagrad(Optimizer):
             for tensor in state.values():
                 if tensor.dim():
                     tensor.share_memory_()
-
-
-def adagrad(
-    params: list[Tensor],
-    grads: list[Tensor],
-    state_sums: list[Tensor],
-    state_steps: list[Tensor],
-    fused: bool | None = None,
-    grad_scale: Tensor | None = None,
-    found_inf: Tensor | None = None,
-    has_sparse_grad: bool = False,
-    foreach: bool | None = None,
-    differentiable: bool = False,
-    has_complex: bool = False,
-    *,
-    lr: float | Tensor,
-    weight_decay: float,
-    lr_decay: float,
-    eps: float,
-    maximize: bool,
-) -> None:
-    """One step of `Adagrad` on lists of tensors, in place."""
-    state = {"step": state_steps, "sum": state_sums}
-    settings = {
-        "lr": lr,
-        "lr_decay": lr_decay,
-        "eps": eps,
-        "weight_decay": weight_decay,
-        "maximize": maximize,
-        "differentiable": differentiable,
-    }
-    step_lists(update, params, grads, state, settings, grad_scale, found_inf)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from torch.optim.optimizer import ParamsT
 from stepfuse.ops import Count, NonNegative, Signed, Value, maximum, rule
 from stepfuse.optimizer import Optimizer
 from stepfuse.optimizers.checks import check_betas, check_non_negative
-from stepfuse.stateless import step_lists
+from stepfuse.options import Options
 
 
 @rule(step=Count(), exp_avg=Signed(), exp_inf=NonNegative())
@@ -21,10 +21,10 @@ def update(p: Value, g: Value, state: Any, hp: Any) -> Value:
         g = g + hp.weight_decay * p
     state.exp_avg = beta1 * state.exp_avg + (1 - beta1) * g
     state.exp_inf = maximum(beta2 * state.exp_inf, abs(g) + hp.eps)
-    return p - hp.lr / (1 - beta1**state.step) * state.exp_avg / state.exp_inf
+    return p - hp.lr / (1 - beta1**state.step) * (state.exp_avg / state.exp_inf)
 
 
-class Adamax(Optimizer):
+class Adamax(Optimizer, torch.optim.Adamax):
     """As `torch.optim.Adamax`: Adam with a decaying maximum in place of the second moment."""
 
     rule = update
@@ -42,60 +42,10 @@ class Adamax(Optimizer):
         differentiable: bool = False,
         capturable: bool = False,
         fused: bool | None = None,
-        max_grad_norm: float | None = None,
-        ema_decay: float | None = None,
-        state_dtype: torch.dtype | None = None,
-        master_bits: int = 32,
+        **options: Unpack[Options],
     ) -> None:
         check_non_negative(lr=lr, eps=eps, weight_decay=weight_decay)
         check_betas(betas)
-        defaults = {
-            "lr": lr,
-            "betas": betas,
-            "eps": eps,
-            "weight_decay": weight_decay,
-            "foreach": foreach,
-            "maximize": maximize,
-            "differentiable": differentiable,
-            "capturable": capturable,
-        }
-        super().__init__(
-            params,
-            defaults,
-            fused=fused,
-            max_grad_norm=max_grad_norm,
-            ema_decay=ema_decay,
-            state_dtype=state_dtype,
-            master_bits=master_bits,
-        )
-
-
-def adamax(
-    params: list[Tensor],
-    grads: list[Tensor],
-    exp_avgs: list[Tensor],
-    exp_infs: list[Tensor],
-    state_steps: list[Tensor],
-    foreach: bool | None = None,
-    maximize: bool = False,
-    differentiable: bool = False,
-    capturable: bool = False,
-    has_complex: bool = False,
-    *,
-    eps: float,
-    beta1: float,
-    beta2: float,
-    lr: float | Tensor,
-    weight_decay: float,
-) -> None:
-    """One step of `Adamax` on lists of tensors, in place."""
-    state = {"step": state_steps, "exp_avg": exp_avgs, "exp_inf": exp_infs}
-    settings = {
-        "lr": lr,
-        "betas": (beta1, beta2),
-        "eps": eps,
-        "weight_decay": weight_decay,
-        "maximize": maximize,
-        "differentiable": differentiable,
-    }
-    step_lists(update, params, grads, state, settings)
+        defaults: dict[str, Any] = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, foreach=foreach)
+        defaults |= dict(maximize=maximize, differentiable=differentiable, capturable=capturable)
+        super().__init__(params, defaults, fused=fused, **options)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from torch.optim.optimizer import ParamsT
 from stepfuse.ops import Count, Scalar, Signed, Value, lerp, maximum, rule, where
 from stepfuse.optimizer import Optimizer
 from stepfuse.optimizers.checks import check_non_negative
-from stepfuse.stateless import step_lists
+from stepfuse.options import Options
 
 
 @rule(step=Count(), eta=Scalar(initial="lr"), mu=Scalar(initial=1.0), ax=Signed(exact=True))
@@ -25,7 +25,7 @@ def update(p: Value, g: Value, state: Any, hp: Any) -> Value:
     return p
 
 
-class ASGD(Optimizer):
+class ASGD(Optimizer, torch.optim.ASGD):
     """As `torch.optim.ASGD`: SGD with a decaying rate, whose state `ax` averages the weights from step `t0` on."""
 
     rule = update
@@ -44,62 +44,9 @@ class ASGD(Optimizer):
         capturable: bool = False,
         *,
         fused: bool | None = None,
-        max_grad_norm: float | None = None,
-        ema_decay: float | None = None,
-        state_dtype: torch.dtype | None = None,
-        master_bits: int = 32,
+        **options: Unpack[Options],
     ) -> None:
         check_non_negative(lr=lr, lambd=lambd, alpha=alpha, weight_decay=weight_decay)
-        defaults = {
-            "lr": lr,
-            "lambd": lambd,
-            "alpha": alpha,
-            "t0": t0,
-            "weight_decay": weight_decay,
-            "foreach": foreach,
-            "maximize": maximize,
-            "differentiable": differentiable,
-            "capturable": capturable,
-        }
-        super().__init__(
-            params,
-            defaults,
-            fused=fused,
-            max_grad_norm=max_grad_norm,
-            ema_decay=ema_decay,
-            state_dtype=state_dtype,
-            master_bits=master_bits,
-        )
-
-
-def asgd(
-    params: list[Tensor],
-    grads: list[Tensor],
-    axs: list[Tensor],
-    mus: list[Tensor],
-    etas: list[Tensor],
-    state_steps: list[Tensor],
-    foreach: bool | None = None,
-    maximize: bool = False,
-    differentiable: bool = False,
-    capturable: bool = False,
-    has_complex: bool = False,
-    *,
-    lambd: float,
-    lr: float | Tensor,
-    t0: float,
-    alpha: float,
-    weight_decay: float,
-) -> None:
-    """One step of `ASGD` on lists of tensors, in place."""
-    state = {"step": state_steps, "eta": etas, "mu": mus, "ax": axs}
-    settings = {
-        "lr": lr,
-        "lambd": lambd,
-        "alpha": alpha,
-        "t0": t0,
-        "weight_decay": weight_decay,
-        "maximize": maximize,
-        "differentiable": differentiable,
-    }
-    step_lists(update, params, grads, state, settings)
+        defaults: dict[str, Any] = dict(lr=lr, lambd=lambd, alpha=alpha, t0=t0, weight_decay=weight_decay)
+        defaults |= dict(foreach=foreach, maximize=maximize, differentiable=differentiable, capturable=capturable)
+        super().__init__(params, defaults, fused=fused, **options)

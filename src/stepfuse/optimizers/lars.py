@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Unpack
 
-import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from stepfuse.ops import Count, Signed, Value, norm, rule, where
 from stepfuse.optimizer import Optimizer
 from stepfuse.optimizers.checks import check, check_momentum, check_non_negative
-from stepfuse.optimizers.sgd import buffer_state, with_momentum
-from stepfuse.stateless import step_lists
+from stepfuse.optimizers.sgd import with_momentum
+from stepfuse.options import FlagsAndOptions
 
 
 def trust_ratio(p: Value, g: Value, d: Value, hp: Any) -> Value:
@@ -31,7 +30,7 @@ def update(p: Value, g: Value, state: Any, hp: Any) -> Value:
     return p - hp.lr * with_momentum(d, state, hp)
 
 
-def _check_denominator(denominator: str) -> None:
+def check_denominator(denominator: str) -> None:
     check("denominator", denominator, denominator in ("sum", "update"), '"sum" or "update"')
 
 
@@ -59,86 +58,16 @@ class LARS(Optimizer):
         *,
         trust_coefficient: float = 1e-3,
         eps: float = 1e-8,
-        maximize: bool = False,
-        differentiable: bool = False,
         adapt: bool = True,
         trust_clip: bool = False,
         denominator: str = "sum",
         lr_in_momentum: bool = False,
-        foreach: bool | None = None,
-        capturable: bool = False,
-        fused: bool | None = None,
-        max_grad_norm: float | None = None,
-        ema_decay: float | None = None,
-        state_dtype: torch.dtype | None = None,
-        master_bits: int = 32,
+        **options: Unpack[FlagsAndOptions],
     ) -> None:
         check_non_negative(lr=lr, weight_decay=weight_decay, trust_coefficient=trust_coefficient, eps=eps)
         check_momentum(momentum, dampening, nesterov)
-        _check_denominator(denominator)
-        defaults = {
-            "lr": lr,
-            "momentum": momentum,
-            "dampening": dampening,
-            "weight_decay": weight_decay,
-            "nesterov": nesterov,
-            "trust_coefficient": trust_coefficient,
-            "eps": eps,
-            "maximize": maximize,
-            "differentiable": differentiable,
-            "adapt": adapt,
-            "trust_clip": trust_clip,
-            "denominator": denominator,
-            "lr_in_momentum": lr_in_momentum,
-        }
-        super().__init__(
-            params,
-            defaults,
-            foreach=foreach,
-            capturable=capturable,
-            fused=fused,
-            max_grad_norm=max_grad_norm,
-            ema_decay=ema_decay,
-            state_dtype=state_dtype,
-            master_bits=master_bits,
-        )
-
-
-def lars(
-    params: list[Tensor],
-    grads: list[Tensor],
-    momentum_buffer_list: list[Tensor | None],
-    *,
-    lr: float | Tensor,
-    momentum: float,
-    dampening: float,
-    weight_decay: float,
-    nesterov: bool,
-    trust_coefficient: float,
-    eps: float,
-    maximize: bool,
-    differentiable: bool = False,
-    adapt: bool = True,
-    trust_clip: bool = False,
-    denominator: str = "sum",
-    lr_in_momentum: bool = False,
-) -> None:
-    """One step of `LARS` on lists of tensors, in place. It fills in the buffers that are None."""
-    _check_denominator(denominator)
-    state = buffer_state(params, momentum_buffer_list, dampening)
-    settings = {
-        "lr": lr,
-        "momentum": momentum,
-        "dampening": dampening,
-        "weight_decay": weight_decay,
-        "nesterov": nesterov,
-        "trust_coefficient": trust_coefficient,
-        "eps": eps,
-        "adapt": adapt,
-        "trust_clip": trust_clip,
-        "denominator": denominator,
-        "lr_in_momentum": lr_in_momentum,
-        "maximize": maximize,
-        "differentiable": differentiable,
-    }
-    step_lists(update, params, grads, state, settings)
+        check_denominator(denominator)
+        defaults: dict[str, Any] = dict(lr=lr, momentum=momentum, dampening=dampening, weight_decay=weight_decay)
+        defaults |= dict(nesterov=nesterov, trust_coefficient=trust_coefficient, eps=eps, adapt=adapt)
+        defaults |= dict(trust_clip=trust_clip, denominator=denominator, lr_in_momentum=lr_in_momentum)
+        super().__init__(params, defaults, **options)

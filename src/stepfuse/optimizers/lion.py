@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Unpack
 
-import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from stepfuse.ops import Signed, Value, rule, sign
 from stepfuse.optimizer import Optimizer
 from stepfuse.optimizers.checks import check_betas, check_non_negative
-from stepfuse.stateless import step_lists
+from stepfuse.options import FlagsAndOptions
 
 
 @rule(exp_avg=Signed())
@@ -35,54 +34,9 @@ class Lion(Optimizer):
         lr: float | Tensor = 1e-4,
         betas: tuple[float, float] = (0.9, 0.99),
         weight_decay: float = 0,
-        *,
-        maximize: bool = False,
-        differentiable: bool = False,
-        foreach: bool | None = None,
-        capturable: bool = False,
-        fused: bool | None = None,
-        max_grad_norm: float | None = None,
-        ema_decay: float | None = None,
-        state_dtype: torch.dtype | None = None,
-        master_bits: int = 32,
+        **options: Unpack[FlagsAndOptions],
     ) -> None:
         check_non_negative(lr=lr, weight_decay=weight_decay)
         check_betas(betas)
-        defaults = {"lr": lr, "betas": betas, "weight_decay": weight_decay}
-        super().__init__(
-            params,
-            defaults,
-            maximize=maximize,
-            differentiable=differentiable,
-            foreach=foreach,
-            capturable=capturable,
-            fused=fused,
-            max_grad_norm=max_grad_norm,
-            ema_decay=ema_decay,
-            state_dtype=state_dtype,
-            master_bits=master_bits,
-        )
-
-
-def lion(
-    params: list[Tensor],
-    grads: list[Tensor],
-    exp_avgs: list[Tensor],
-    *,
-    lr: float | Tensor,
-    beta1: float,
-    beta2: float,
-    weight_decay: float,
-    maximize: bool = False,
-    differentiable: bool = False,
-) -> None:
-    """One step of `Lion` on lists of tensors, in place."""
-    state = {"exp_avg": exp_avgs}
-    settings = {
-        "lr": lr,
-        "betas": (beta1, beta2),
-        "weight_decay": weight_decay,
-        "maximize": maximize,
-        "differentiable": differentiable,
-    }
-    step_lists(update, params, grads, state, settings)
+        defaults = dict(lr=lr, betas=betas, weight_decay=weight_decay)
+        super().__init__(params, defaults, **options)

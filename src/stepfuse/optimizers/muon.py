@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from stepfuse.optimizer import Optimizer
 from stepfuse.optimizers import adam
 from stepfuse.optimizers.checks import check, check_betas, check_non_negative
 from stepfuse.optimizers.newton_schulz import orthogonalize
-from stepfuse.stateless import step_lists
+from stepfuse.options import FlagsAndOptions
 
 # What a group marked `use_muon=False` needs for AdamW's rule.
 _ADAMW = {"betas": (0.9, 0.999), "amsgrad": False, "decoupled_weight_decay": True}
@@ -40,13 +40,13 @@ def update(p: Value, g: Value, state: Any, hp: Any) -> Value:
     )
 
 
-def _check_iteration(ns_coefficients: tuple[float, float, float], ns_steps: int, adjust_lr_fn: str | None) -> None:
+def check_iteration(ns_coefficients: tuple[float, float, float], ns_steps: int, adjust_lr_fn: str | None) -> None:
     check("ns_coefficients", ns_coefficients, len(ns_coefficients) == 3, "three numbers")
     check("ns_steps", ns_steps, ns_steps in range(_MOST_ITERATIONS + 1), f"a whole number up to {_MOST_ITERATIONS}")
     check("adjust_lr_fn", adjust_lr_fn, adjust_lr_fn in (None, *_RATE_FACTORS), f"one of {list(_RATE_FACTORS)}")
 
 
-class Muon(Optimizer):
+class Muon(Optimizer, torch.optim.Muon):
     """As `torch.optim.Muon`: momentum, made orthogonal for each matrix.
 
     A tensor of more dimensions, such as a convolution's weight, is a matrix of its first dimension by the rest.
@@ -66,41 +66,12 @@ class Muon(Optimizer):
         eps: float = 1e-7,
         ns_steps: int = 5,
         adjust_lr_fn: str | None = None,
-        *,
-        maximize: bool = False,
-        differentiable: bool = False,
-        foreach: bool | None = None,
-        capturable: bool = False,
-        fused: bool | None = None,
-        max_grad_norm: float | None = None,
-        ema_decay: float | None = None,
-        state_dtype: torch.dtype | None = None,
-        master_bits: int = 32,
+        **options: Unpack[FlagsAndOptions],
     ) -> None:
         check_non_negative(lr=lr, momentum=momentum, weight_decay=weight_decay)
-        defaults = {
-            "lr": lr,
-            "weight_decay": weight_decay,
-            "momentum": momentum,
-            "nesterov": nesterov,
-            "ns_coefficients": ns_coefficients,
-            "eps": eps,
-            "ns_steps": ns_steps,
-            "adjust_lr_fn": adjust_lr_fn,
-        }
-        super().__init__(
-            params,
-            defaults,
-            maximize=maximize,
-            differentiable=differentiable,
-            foreach=foreach,
-            capturable=capturable,
-            fused=fused,
-            max_grad_norm=max_grad_norm,
-            ema_decay=ema_decay,
-            state_dtype=state_dtype,
-            master_bits=master_bits,
-        )
+        defaults: dict[str, Any] = dict(lr=lr, weight_decay=weight_decay, momentum=momentum, nesterov=nesterov)
+        defaults |= dict(ns_coefficients=ns_coefficients, eps=eps, ns_steps=ns_steps, adjust_lr_fn=adjust_lr_fn)
+        super().__init__(params, defaults, **options)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict) and not param_group.get("use_muon", True):
@@ -108,7 +79,7 @@ class Muon(Optimizer):
             check_betas(param_group.get("betas", _ADAMW["betas"]))
         elif isinstance(param_group, dict):
             settings = self.defaults | param_group
-            _check_iteration(settings["ns_coefficients"], settings["ns_steps"], settings["adjust_lr_fn"])
+            check_iteration(settings["ns_coefficients"], settings["ns_steps"], settings["adjust_lr_fn"])
         super().add_param_group(param_group)
 
     def check_param(self, param: Tensor, group: Mapping[str, Any]) -> str | None:
@@ -118,42 +89,3 @@ class Muon(Optimizer):
                 "put it in a group with use_muon=False, as stepfuse.muon_groups(model) does"
             )
         return super().check_param(param, group)
-
-
-def muon(
-    params: list[Tensor],
-    grads: list[Tensor],
-    muon_momentum_bufs: list[Tensor],
-    *,
-    foreach: bool | None = None,
-    lr: float | Tensor,
-    weight_decay: float,
-    momentum: float,
-    nesterov: bool,
-    ns_coefficients: tuple[float, float, float],
-    ns_steps: int,
-    eps: float,
-    adjust_lr_fn: str | None,
-    has_complex: bool,
-    maximize: bool = False,
-    differentiable: bool = False,
-) -> None:
-    """One step of `Muon` on lists of tensors, in place."""
-    _check_iteration(ns_coefficients, ns_steps, adjust_lr_fn)
-    for index, param in enumerate(params):
-        if param.dim() < 2:
-            raise ValueError(f"params[{index}]: Muon takes matrices, and its shape is {tuple(param.shape)}")
-    state = {"momentum_buffer": muon_momentum_bufs}
-    settings = {
-        "lr": lr,
-        "weight_decay": weight_decay,
-        "momentum": momentum,
-        "nesterov": nesterov,
-        "ns_coefficients": ns_coefficients,
-        "ns_steps": ns_steps,
-        "eps": eps,
-        "adjust_lr_fn": adjust_lr_fn,
-        "maximize": maximize,
-        "differentiable": differentiable,
-    }
-    step_lists(update, params, grads, state, settings)

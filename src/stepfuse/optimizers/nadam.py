@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from stepfuse.ops import Count, NonNegative, Scalar, Signed, Value, rule, sqrt
+from stepfuse.ops import Count, NonNegative, Scalar, Signed, Value, rule
 from stepfuse.optimizer import Optimizer
-from stepfuse.optimizers.adam import moments, with_weight_decay
+from stepfuse.optimizers.adam import corrected_root, moments, with_weight_decay
 from stepfuse.optimizers.checks import check, check_betas, check_non_negative
-from stepfuse.stateless import step_lists
+from stepfuse.options import Options
 
 
 def momentum(t: Value, hp: Any) -> Value:
@@ -29,22 +29,22 @@ def momentum(t: Value, hp: Any) -> Value:
     exp_avg_sq=NonNegative(),
 )
 def update(p: Value, g: Value, state: Any, hp: Any) -> Value:
-    (beta1, beta2), t = hp.betas, state.step
+    beta1, t = hp.betas[0], state.step
     p, g = with_weight_decay(p, g, hp)
     m, v = moments(g, state, hp)
     mu, mu_next = momentum(t, hp), momentum(t + 1, hp)
     state.mu_product = product = state.mu_product * mu
     c = {"scheduled": 1 - mu, "beta1": 1 - beta1}[hp.gradient_weight]
     ahead = c / (1 - product) * g + mu_next / (1 - product * mu_next) * m
-    return p - hp.lr * ahead / (sqrt(v / (1 - beta2**t)) + hp.eps)
+    return p - hp.lr * ahead / (corrected_root(v, state, hp) + hp.eps)
 
 
-def _check_variant(decay: object, gradient_weight: str) -> None:
+def check_variant(decay: object, gradient_weight: str) -> None:
     check("decay", decay, decay is None or callable(decay), "a function of beta1 and the step number, or None")
     check("gradient_weight", gradient_weight, gradient_weight in ("scheduled", "beta1"), '"scheduled" or "beta1"')
 
 
-class NAdam(Optimizer):
+class NAdam(Optimizer, torch.optim.NAdam):
     """As `torch.optim.NAdam`: Adam with Nesterov momentum on a schedule.
 
     Args:
@@ -71,75 +71,13 @@ class NAdam(Optimizer):
         decay: Callable[[float, int], float] | None = None,
         gradient_weight: str = "scheduled",
         fused: bool | None = None,
-        max_grad_norm: float | None = None,
-        ema_decay: float | None = None,
-        state_dtype: torch.dtype | None = None,
-        master_bits: int = 32,
+        **options: Unpack[Options],
     ) -> None:
         check_non_negative(lr=lr, eps=eps, weight_decay=weight_decay, momentum_decay=momentum_decay)
         check_betas(betas)
-        _check_variant(decay, gradient_weight)
-        defaults = {
-            "lr": lr,
-            "betas": betas,
-            "eps": eps,
-            "weight_decay": weight_decay,
-            "momentum_decay": momentum_decay,
-            "decoupled_weight_decay": decoupled_weight_decay,
-            "foreach": foreach,
-            "maximize": maximize,
-            "capturable": capturable,
-            "differentiable": differentiable,
-            "decay": decay,
-            "gradient_weight": gradient_weight,
-        }
-        super().__init__(
-            params,
-            defaults,
-            fused=fused,
-            max_grad_norm=max_grad_norm,
-            ema_decay=ema_decay,
-            state_dtype=state_dtype,
-            master_bits=master_bits,
-        )
-
-
-def nadam(
-    params: list[Tensor],
-    grads: list[Tensor],
-    exp_avgs: list[Tensor],
-    exp_avg_sqs: list[Tensor],
-    mu_products: list[Tensor],
-    state_steps: list[Tensor],
-    decoupled_weight_decay: bool = False,
-    foreach: bool | None = None,
-    capturable: bool = False,
-    differentiable: bool = False,
-    has_complex: bool = False,
-    maximize: bool = False,
-    *,
-    beta1: float,
-    beta2: float,
-    lr: float | Tensor,
-    weight_decay: float,
-    momentum_decay: float,
-    eps: float,
-    decay: Callable[[float, int], float] | None = None,
-    gradient_weight: str = "scheduled",
-) -> None:
-    """One step of `NAdam` on lists of tensors, in place."""
-    _check_variant(decay, gradient_weight)
-    state = {"step": state_steps, "exp_avg": exp_avgs, "exp_avg_sq": exp_avg_sqs, "mu_product": mu_products}
-    settings = {
-        "lr": lr,
-        "betas": (beta1, beta2),
-        "eps": eps,
-        "weight_decay": weight_decay,
-        "momentum_decay": momentum_decay,
-        "decoupled_weight_decay": decoupled_weight_decay,
-        "decay": decay,
-        "gradient_weight": gradient_weight,
-        "maximize": maximize,
-        "differentiable": differentiable,
-    }
-    step_lists(update, params, grads, state, settings)
+        check_variant(decay, gradient_weight)
+        defaults: dict[str, Any] = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
+        defaults |= dict(momentum_decay=momentum_decay, decoupled_weight_decay=decoupled_weight_decay, decay=decay)
+        defaults |= dict(gradient_weight=gradient_weight, foreach=foreach, maximize=maximize, capturable=capturable)
+        defaults |= dict(differentiable=differentiable)
+        super().__init__(params, defaults, fused=fused, **options)

@@ -48,7 +48,9 @@ def orthogonalize(stack: Tensor, a: float, b: float, c: float, steps: int, eps: 
     results = torch.empty_like(matrices) if stack.requires_grad else matrices
     for start in range(0, len(matrices), at_a_time):
         x = matrices[start : start + at_a_time]
-        x = (x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp(min=eps)).to(dtype)
+        # Together these divide by max(norm, eps). The first keeps the squares within range.
+        x = x / x.abs().amax(dim=(1, 2), keepdim=True).clamp(min=eps)
+        x = (x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp(min=1)).to(dtype)
         # Three iterations from one Gram matrix would save more, but multiply the error in bfloat16 by up to six.
         pairs = int(steps) // 2 if is_oblong else 0
         for turn in range(int(steps) - pairs):

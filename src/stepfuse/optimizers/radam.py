@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from stepfuse.ops import Count, NonNegative, Signed, Value, rule, sqrt, where
 from stepfuse.optimizer import Optimizer
 from stepfuse.optimizers.adam import moments, with_weight_decay
 from stepfuse.optimizers.checks import check_betas, check_non_negative
-from stepfuse.stateless import step_lists
+from stepfuse.options import Options
 
 
 @rule(step=Count(), exp_avg=Signed(), exp_avg_sq=NonNegative())
@@ -26,7 +26,7 @@ def update(p: Value, g: Value, state: Any, hp: Any) -> Value:
     return p - hp.lr / (1 - beta1**t) * m * where(rho > 5, r * sqrt(1 - beta2**t) / (sqrt(v) + hp.eps), 1.0)
 
 
-class RAdam(Optimizer):
+class RAdam(Optimizer, torch.optim.RAdam):
     """As `torch.optim.RAdam`: Adam that holds back its adaptive rate while that rate's variance is high."""
 
     rule = update
@@ -45,63 +45,11 @@ class RAdam(Optimizer):
         capturable: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
-        max_grad_norm: float | None = None,
-        ema_decay: float | None = None,
-        state_dtype: torch.dtype | None = None,
-        master_bits: int = 32,
+        **options: Unpack[Options],
     ) -> None:
         check_non_negative(lr=lr, eps=eps, weight_decay=weight_decay)
         check_betas(betas)
-        defaults = {
-            "lr": lr,
-            "betas": betas,
-            "eps": eps,
-            "weight_decay": weight_decay,
-            "decoupled_weight_decay": decoupled_weight_decay,
-            "foreach": foreach,
-            "maximize": maximize,
-            "capturable": capturable,
-            "differentiable": differentiable,
-        }
-        super().__init__(
-            params,
-            defaults,
-            fused=fused,
-            max_grad_norm=max_grad_norm,
-            ema_decay=ema_decay,
-            state_dtype=state_dtype,
-            master_bits=master_bits,
-        )
-
-
-def radam(
-    params: list[Tensor],
-    grads: list[Tensor],
-    exp_avgs: list[Tensor],
-    exp_avg_sqs: list[Tensor],
-    state_steps: list[Tensor],
-    decoupled_weight_decay: bool = False,
-    foreach: bool | None = None,
-    differentiable: bool = False,
-    capturable: bool = False,
-    has_complex: bool = False,
-    maximize: bool = False,
-    *,
-    beta1: float,
-    beta2: float,
-    lr: float | Tensor,
-    weight_decay: float,
-    eps: float,
-) -> None:
-    """One step of `RAdam` on lists of tensors, in place."""
-    state = {"step": state_steps, "exp_avg": exp_avgs, "exp_avg_sq": exp_avg_sqs}
-    settings = {
-        "lr": lr,
-        "betas": (beta1, beta2),
-        "eps": eps,
-        "weight_decay": weight_decay,
-        "decoupled_weight_decay": decoupled_weight_decay,
-        "maximize": maximize,
-        "differentiable": differentiable,
-    }
-    step_lists(update, params, grads, state, settings)
+        defaults: dict[str, Any] = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
+        defaults |= dict(decoupled_weight_decay=decoupled_weight_decay, foreach=foreach, maximize=maximize)
+        defaults |= dict(capturable=capturable, differentiable=differentiable)
+        super().__init__(params, defaults, fused=fused, **options)

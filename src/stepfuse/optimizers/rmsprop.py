@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from torch.optim.optimizer import ParamsT
 from stepfuse.ops import Count, NonNegative, Signed, Value, rule, sqrt
 from stepfuse.optimizer import Optimizer
 from stepfuse.optimizers.checks import check, check_non_negative
-from stepfuse.stateless import step_lists
+from stepfuse.options import Options
 
 
 # The centred form subtracts two close averages, which narrow formats would turn into noise.
@@ -34,7 +34,7 @@ def update(p: Value, g: Value, state: Any, hp: Any) -> Value:
     return p - hp.lr * d
 
 
-class RMSprop(Optimizer):
+class RMSprop(Optimizer, torch.optim.RMSprop):
     """As `torch.optim.RMSprop`: steps scaled by the root of an average of squared gradients."""
 
     rule = update
@@ -54,71 +54,11 @@ class RMSprop(Optimizer):
         differentiable: bool = False,
         *,
         fused: bool | None = None,
-        max_grad_norm: float | None = None,
-        ema_decay: float | None = None,
-        state_dtype: torch.dtype | None = None,
-        master_bits: int = 32,
+        **options: Unpack[Options],
     ) -> None:
         check_non_negative(lr=lr, eps=eps, momentum=momentum, weight_decay=weight_decay)
         check("alpha", alpha, 0 <= alpha <= 1, "from 0 to 1")
-        defaults = {
-            "lr": lr,
-            "alpha": alpha,
-            "eps": eps,
-            "weight_decay": weight_decay,
-            "momentum": momentum,
-            "centered": centered,
-            "capturable": capturable,
-            "foreach": foreach,
-            "maximize": maximize,
-            "differentiable": differentiable,
-        }
-        super().__init__(
-            params,
-            defaults,
-            fused=fused,
-            max_grad_norm=max_grad_norm,
-            ema_decay=ema_decay,
-            state_dtype=state_dtype,
-            master_bits=master_bits,
-        )
-
-
-def rmsprop(
-    params: list[Tensor],
-    grads: list[Tensor],
-    square_avgs: list[Tensor],
-    grad_avgs: list[Tensor],
-    momentum_buffer_list: list[Tensor],
-    state_steps: list[Tensor],
-    foreach: bool | None = None,
-    maximize: bool = False,
-    differentiable: bool = False,
-    capturable: bool = False,
-    has_complex: bool = False,
-    *,
-    lr: float | Tensor,
-    alpha: float,
-    eps: float,
-    weight_decay: float,
-    momentum: float,
-    centered: bool,
-) -> None:
-    """One step of `RMSprop` on lists of tensors, in place."""
-    state = {
-        "step": state_steps,
-        "square_avg": square_avgs,
-        "momentum_buffer": momentum_buffer_list,
-        "grad_avg": grad_avgs,
-    }
-    settings = {
-        "lr": lr,
-        "alpha": alpha,
-        "eps": eps,
-        "weight_decay": weight_decay,
-        "momentum": momentum,
-        "centered": centered,
-        "maximize": maximize,
-        "differentiable": differentiable,
-    }
-    step_lists(update, params, grads, state, settings)
+        defaults: dict[str, Any] = dict(lr=lr, alpha=alpha, eps=eps, weight_decay=weight_decay, momentum=momentum)
+        defaults |= dict(centered=centered, capturable=capturable, foreach=foreach, maximize=maximize)
+        defaults |= dict(differentiable=differentiable)
+        super().__init__(params, defaults, fused=fused, **options)
