@@ -22,6 +22,14 @@ def product_dtype(stack: Tensor) -> torch.dtype:
     return torch.bfloat16 if native and not stack.requires_grad else stack.dtype
 
 
+def _normalized(x: Tensor, eps: float) -> Tensor:
+    """Each matrix over max(its norm, eps). Dividing by the largest entry first keeps the squares within range."""
+    divide = Tensor.div if x.requires_grad else Tensor.div_
+    largest = torch.maximum(x.amax(dim=(1, 2), keepdim=True), -x.amin(dim=(1, 2), keepdim=True))
+    x = divide(x, largest.clamp(min=eps))
+    return divide(x, torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp(min=1))
+
+
 def _iterate(x: Tensor, twice: bool, a: float, b: float, c: float) -> Tensor:
     """One or two iterations. The second gets its Gram matrix from the first's, which is cheaper if X is oblong."""
     is_tall = x.shape[1] > x.shape[2]
@@ -47,10 +55,7 @@ def orthogonalize(stack: Tensor, a: float, b: float, c: float, steps: int, eps: 
     at_a_time = max((_CPU_PIECE if stack.is_cpu else _GPU_PIECE) // (rows * columns), 1)
     results = torch.empty_like(matrices) if stack.requires_grad else matrices
     for start in range(0, len(matrices), at_a_time):
-        x = matrices[start : start + at_a_time]
-        # Together these divide by max(norm, eps). The first keeps the squares within range.
-        x = x / x.abs().amax(dim=(1, 2), keepdim=True).clamp(min=eps)
-        x = (x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp(min=1)).to(dtype)
+        x = _normalized(matrices[start : start + at_a_time], eps).to(dtype)
         # Three iterations from one Gram matrix would save more, but multiply the error in bfloat16 by up to six.
         pairs = int(steps) // 2 if is_oblong else 0
         for turn in range(int(steps) - pairs):
