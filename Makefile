@@ -20,12 +20,13 @@ bench: .venv/ready
 
 # These two install nothing: they run from the source tree, with the machine's own torch and Triton.
 gpu-test:
-	$(PYTHON) -m pytest -q -m gpu --ignore tests/test_frameworks.py --ignore tests/test_sequences.py
+	$(PYTHON) -m pytest -q -m gpu $(foreach name,frameworks options sequences timm trainer,--ignore tests/test_$(name).py)
 
 gpu-bench:
 	PYTHONPATH=src $(PYTHON) -m stepfuse bench --device cuda --suite rules sparse update precision matrices
 
-.venv/ready: requirements-dev.txt pyproject.toml
+.venv/ready: requirements-dev.txt requirements-oracles.txt pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -r requirements-dev.txt -e .
+	$(BIN)/pip install -q --no-deps -r requirements-oracles.txt
 	touch $@

@@ -88,7 +88,7 @@ CASES = [
     Case("RMSprop", {"momentum": 0.5, "centered": True}, [{"alpha": 0.5, "eps": 0.1, "weight_decay": 0.3}]),
     Case("Rprop", {}, [{"etas": (0.3, 1.5), "step_sizes": (5e-3, 2e-2)}]),
     Case("Lion", {"lr": 0.01, "weight_decay": 0.1}, [{"betas": (0.3, 0.5)}]),
-    Case("LAMB", {"lr": 0.01, "weight_decay": 0.1}, [BETAS, {"adapt": False}], lazy=False),
+    Case("LAMB", {"lr": 0.01, "weight_decay": 0.1}, [BETAS, {"adapt": False}, {"trust_clip": True}], lazy=False),
     Case(
         "Adafactor", {"weight_decay": 0.1}, [{"beta2_decay": -0.3, "d": 2.0, "eps": (0.5, 2.0), "lr": 0.6}], lazy=False
     ),

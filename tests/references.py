@@ -74,12 +74,13 @@ class Lion(Reference):
 
 
 class LAMB(Reference):
-    defaults: ClassVar = dict(lr=1e-3, betas=(0.9, 0.999), eps=1e-6, adapt=True)
+    defaults: ClassVar = dict(lr=1e-3, betas=(0.9, 0.999), eps=1e-6, adapt=True, trust_clip=False)
 
     def update(self, w, g, state, h):
         t, m, v = adam_moments(g, state, h["betas"])
         r = m / (1 - h["betas"][0] ** t) / ((v / (1 - h["betas"][1] ** t)).sqrt() + h["eps"]) + h["weight_decay"] * w
-        w -= h["lr"] * r * (w.norm() / r.norm() if h["adapt"] and w.norm() and r.norm() else 1)
+        q = w.norm() / r.norm() if h["adapt"] and w.norm() and r.norm() else 1
+        w -= h["lr"] * r * (min(q, 1) if h["trust_clip"] else q)
 
 
 class SparseAdam(Reference):

@@ -1,15 +1,18 @@
 """Real training frameworks, each with a checkpoint and a resume."""
 
 import lightning
+import opacus
 import pytest
 import torch
 import transformers
 from accelerate import Accelerator
+from lightning.pytorch.cli import LightningCLI
+from lightning.pytorch.demos.boring_classes import BoringModel
 from lightning.pytorch.plugins import MixedPrecision
 
 import stepfuse
 
-from harness import assert_identical, snapshot, step
+from harness import assert_identical, make_params, snapshot, step
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -45,7 +48,7 @@ def test_the_trainer_gives_torchs_result(tmp_path):
     torch.testing.assert_close(snapshot(ours), snapshot(theirs))
     from_torch = run_trainer(tmp_path / "moved", stepfuse, resume=tmp_path / "torch.optim" / "checkpoint-3")
     torch.testing.assert_close(snapshot(from_torch), snapshot(theirs))
-    # The two traps that docs/frameworks.md describes.
+    # Without use_in_trainer, the rate is the keywords' and the decay is the arguments'.
     assert [(group["initial_lr"], group["weight_decay"]) for group in ours.param_groups] == [(1e-2, 0.05), (1e-2, 0.0)]
 
 
@@ -139,3 +142,24 @@ def test_lightnings_wrapper_sees_live_figures(tmp_path):
     saved["param_groups"][0]["lr"] = 0.25
     wrapper.load_state_dict(saved)
     assert inner.param_groups[0]["lr"] == 0.25
+
+
+def test_lightnings_command_line_needs_the_full_name(monkeypatch, capsys):
+    def optimizer_for(*args):
+        return LightningCLI(BoringModel, args=list(args), run=False).model.configure_optimizers()
+
+    monkeypatch.setattr("sys.argv", ["train.py"])
+    ours = optimizer_for("--optimizer=stepfuse.AdamW", "--optimizer.ema_decay=0.99", "--optimizer.state_dtype=int8")
+    assert type(ours) is stepfuse.AdamW
+    assert (ours.defaults["ema_decay"], ours.defaults["state_dtype"]) == (0.99, torch.int8)
+    assert type(optimizer_for("--optimizer=torch.optim.AdamW")) is torch.optim.AdamW
+    with pytest.raises(SystemExit):
+        optimizer_for("--optimizer=AdamW")
+    assert "Multiple subclasses" in capsys.readouterr().err
+
+
+def test_unwrap_sees_through_opacus_and_nested_wrappers():
+    inner = stepfuse.SGD(make_params())
+    private = opacus.optimizers.DPOptimizer(inner, noise_multiplier=1.0, max_grad_norm=1.0, expected_batch_size=1)
+    assert stepfuse.unwrap(private) is inner
+    assert stepfuse.unwrap(Accelerator(cpu=True).prepare(private)) is inner

@@ -1,30 +1,43 @@
 """PyTorch optimizers, each written once and compiled to fused CPU and GPU kernels."""
 
-from torch.optim import lr_scheduler as lr_scheduler
-from torch.optim import swa_utils as swa_utils
+import sys
 
-from stepfuse import functional as functional
-from stepfuse import ops as ops
-from stepfuse.clipping import clip_grad_norm_ as clip_grad_norm_
-from stepfuse.optimizer import Optimizer as Optimizer
-from stepfuse.optimizers.adadelta import Adadelta as Adadelta
-from stepfuse.optimizers.adafactor import Adafactor as Adafactor
-from stepfuse.optimizers.adagrad import Adagrad as Adagrad
-from stepfuse.optimizers.adam import Adam as Adam
-from stepfuse.optimizers.adamax import Adamax as Adamax
-from stepfuse.optimizers.adamw import AdamW as AdamW
-from stepfuse.optimizers.asgd import ASGD as ASGD
-from stepfuse.optimizers.lamb import LAMB as LAMB
-from stepfuse.optimizers.lars import LARS as LARS
-from stepfuse.optimizers.lion import Lion as Lion
-from stepfuse.optimizers.muon import Muon as Muon
-from stepfuse.optimizers.muon_groups import muon_groups as muon_groups
-from stepfuse.optimizers.nadam import NAdam as NAdam
-from stepfuse.optimizers.radam import RAdam as RAdam
-from stepfuse.optimizers.rmsprop import RMSprop as RMSprop
-from stepfuse.optimizers.rprop import Rprop as Rprop
-from stepfuse.optimizers.sgd import SGD as SGD
-from stepfuse.optimizers.sparse_adam import SparseAdam as SparseAdam
-from stepfuse.wrappers import unwrap as unwrap
+import torch
+from torch.optim import LBFGS, lr_scheduler, swa_utils
+
+from stepfuse import functional, ops
+from stepfuse.clipping import clip_grad_norm_
+from stepfuse.namespace import register_submodules
+from stepfuse.optimizer import Optimizer
+from stepfuse.optimizers.adadelta import Adadelta
+from stepfuse.optimizers.adafactor import Adafactor
+from stepfuse.optimizers.adagrad import Adagrad
+from stepfuse.optimizers.adam import Adam
+from stepfuse.optimizers.adamax import Adamax
+from stepfuse.optimizers.adamw import AdamW
+from stepfuse.optimizers.asgd import ASGD
+from stepfuse.optimizers.lamb import LAMB
+from stepfuse.optimizers.lars import LARS
+from stepfuse.optimizers.lion import Lion
+from stepfuse.optimizers.muon import Muon
+from stepfuse.optimizers.muon_groups import muon_groups
+from stepfuse.optimizers.nadam import NAdam
+from stepfuse.optimizers.radam import RAdam
+from stepfuse.optimizers.rmsprop import RMSprop
+from stepfuse.optimizers.rprop import Rprop
+from stepfuse.optimizers.sgd import SGD
+from stepfuse.optimizers.sparse_adam import SparseAdam
+from stepfuse.trainer import use_in_trainer
+from stepfuse.wrappers import unwrap
 
 __version__ = "0.1.0"
+__all__ = [
+    "ASGD", "LAMB", "LARS", "LBFGS", "SGD", "Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax", "Lion",
+    "Muon", "NAdam", "Optimizer", "RAdam", "RMSprop", "Rprop", "SparseAdam", "clip_grad_norm_", "functional",
+    "lr_scheduler", "muon_groups", "ops", "swa_utils", "unwrap", "use_in_trainer",
+]  # fmt: skip
+
+# Whatever else this release of torch exports.
+globals().update({name: getattr(torch.optim, name) for name in torch.optim.__all__ if name not in __all__})
+__all__ += [name for name in torch.optim.__all__ if name not in __all__]
+register_submodules(sys.modules[__name__])

@@ -4,42 +4,61 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from importlib import import_module
 from typing import Any, ClassVar, Unpack, overload
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT, StateDict, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.optim.optimizer import (
+    ParamsT,
+    StateDict,
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from stepfuse import averaging, checkpoint
 from stepfuse.backward import BackwardHandle
 from stepfuse.graph.rule import Rule
-from stepfuse.options import FLAGS, OPTIONS, FlagsAndOptions, check_agreement, check_options, dtype_name, dtype_of
+from stepfuse.inheritance import Reported, only_with_rule, past_namesakes, uncompiled, with_step_hooks
+from stepfuse.options import FLAGS, OPTIONS, FlagsAndOptions, check_agreement, check_options, dtype_of
 from stepfuse.runtime import Runtime, label_of
+from stepfuse.saved_groups import from_saved, to_saved
 from stepfuse.wrappers import zero_redundancy_peers
 
-_profiler_enabled = torch.autograd._profiler_enabled
-_TORCH_ALGORITHMS = {getattr(torch.optim, name) for name in torch.optim.__all__} - {torch.optim.Optimizer}
+__all__ = ["Optimizer", "register_optimizer_step_post_hook", "register_optimizer_step_pre_hook"]
+
+
+def __getattr__(name: str) -> Any:
+    """The other names of `torch.optim.optimizer`, such as `required`."""
+    return getattr(import_module("torch.optim.optimizer"), name)
 
 
 class Optimizer(torch.optim.Optimizer):
     """The base of every stepfuse optimizer. A subclass sets `rule` and passes its hyperparameters as `defaults`.
+
+    A subclass with a `step` of its own and no rule is an ordinary torch optimizer.
 
     Args:
         params: tensors, named tensors or groups, as in torch.
         defaults: the hyperparameters that the rule reads, as `hp.<name>`.
     """
 
-    rule: ClassVar[Rule]
+    rule: ClassVar[Rule] = None  # type: ignore[assignment]
+    _under_zero = False
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "__init__" in vars(cls):  # Dynamo reads an optimizer's groups, and these do not exist yet
+            cls.__init__ = uncompiled(cls.__init__)  # type: ignore[method-assign]
+
+    @only_with_rule
     def __init__(self, params: ParamsT, defaults: Mapping[str, Any], **options: Unpack[FlagsAndOptions]) -> None:
-        if not isinstance(getattr(self, "rule", None), Rule):
-            raise TypeError(f"{type(self).__name__} needs a `rule`, made with @stepfuse.ops.rule(...)")
         peers = options.pop("process_group", None)
         for key in options.keys() - OPTIONS.keys() - FLAGS.keys():
             raise TypeError(f"{type(self).__name__}.__init__() got an unexpected keyword argument {key!r}")
         # Keys that torch's groups lack appear only when set, or its distributed checkpoints would not load.
         settings = _without(defaults, self.rule.fallbacks) | _without(options, OPTIONS | FLAGS)
-        check_options(settings)
+        self._accept_options(settings)
         if settings.get("fused"):
             if settings.get("differentiable"):
                 raise RuntimeError("`fused` does not support `differentiable`")
@@ -47,14 +66,32 @@ class Optimizer(torch.optim.Optimizer):
                 raise RuntimeError("`fused` and `foreach` cannot be `True` together.")
             # Lightning refuses to clip for an optimizer that claims this, so it stays opt-in.
             self._step_supports_amp_scaling = True
-        self._runtime = Runtime(self.rule, settings, zero_redundancy_peers() or peers)
-        _past_namesakes(self).__init__(params, settings)
+        zero_peers = zero_redundancy_peers()
+        self._under_zero = zero_peers is not None
+        self._runtime = Runtime(self.rule, settings, zero_peers if self._under_zero else peers)
+        past_namesakes(Optimizer, self).__init__(params, settings)
         self._runtime.follow_device(self.param_groups)
 
     def check_param(self, param: Tensor, group: Mapping[str, Any]) -> str | None:
         """Why this optimizer cannot take `param`, if it cannot."""
         return "it is sparse, and only gradients may be" if param.layout is not torch.strided else None
 
+    def convert_checkpoint(self, saved: StateDict) -> StateDict:
+        """Another library's checkpoint of this rule, in our form. `saved` must not be changed."""
+        return saved
+
+    def _accept_options(self, group: dict[str, Any]) -> None:
+        check_options(group)
+        if "state_dtype" in group:
+            group["state_dtype"] = dtype_of(group["state_dtype"])
+        if "process_group" in group:
+            raise ValueError("process_group is the same for all groups; give it to the constructor")
+        if self._under_zero and group.get("ema_decay") is not None:
+            raise ValueError(
+                "ema_decay cannot work under ZeroRedundancyOptimizer: each rank would average only its own parameters"
+            )
+
+    @only_with_rule
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self._runtime.refuse_in_backward_mode("add_param_group()")
         if isinstance(param_group, dict) and self.param_groups and "max_grad_norm" in self.param_groups[0]:
@@ -63,10 +100,8 @@ class Optimizer(torch.optim.Optimizer):
         super().add_param_group(param_group)
         try:
             groups = self.param_groups
-            check_options(param_group)
-            _read_dtype_name(param_group)
+            self._accept_options(param_group)
             check_agreement([groups[0], param_group])
-            self._runtime.check_peers(param_group)
             seen = set()
             for index, param in enumerate(param_group["params"]):
                 cause = "it is listed twice" if id(param) in seen else self.check_param(param, param_group)
@@ -77,7 +112,17 @@ class Optimizer(torch.optim.Optimizer):
             self.param_groups.pop()
             raise
 
-    def _step(self, closure: Callable[[], Any] | None = None) -> Any:
+    @overload
+    def step(self, closure: None = None) -> None: ...
+
+    @overload
+    def step(self, closure: Callable[[], float]) -> float: ...
+
+    @with_step_hooks
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:
+        """Update every parameter that has a gradient. `closure` recomputes the loss, which is returned."""
+        if not isinstance(self.rule, Rule):
+            raise NotImplementedError(f"{type(self).__name__} needs a `step`, or a `rule` made with @stepfuse.ops.rule")
         runtime = self._runtime
         if runtime.swapped or runtime.backward_hooks:
             runtime.refuse_while_swapped("step()")
@@ -89,27 +134,6 @@ class Optimizer(torch.optim.Optimizer):
         runtime.step(self)
         return loss
 
-    _observed_step = torch.optim.Optimizer.profile_hook_step(_step)
-
-    @overload
-    def step(self, closure: None = None) -> None: ...
-
-    @overload
-    def step(self, closure: Callable[[], float]) -> float: ...
-
-    @torch.compiler.disable
-    def step(self, closure: Callable[[], float] | None = None) -> float | None:
-        """Update every parameter that has a gradient. `closure` recomputes the loss, which is returned."""
-        # torch's wrapper for hooks and the profiler costs more than a small step, so it runs only when it has work.
-        hooks = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
-        observed = hooks or _global_optimizer_pre_hooks or _global_optimizer_post_hooks or _profiler_enabled()
-        # A subclass's own step has been wrapped by torch already.
-        if observed and type(self).step is Optimizer.step:
-            return self._observed_step() if closure is None else self._observed_step(closure)
-        return self._step(closure)
-
-    step.hooked = True  # type: ignore[attr-defined]
-
     def preinitialize(self) -> None:
         """Allocate the state of all trainable parameters and compile the kernels now. No result changes."""
         self._runtime.preinitialize(self)
@@ -118,12 +142,12 @@ class Optimizer(torch.optim.Optimizer):
         """For each batch: its tensors, back end and state bytes, and with `code` the generated source."""
         return self._runtime.explain(self, code)
 
-    @property
+    @Reported
     def grad_norm(self) -> Tensor:
         """Under `max_grad_norm`, the norm of the last step's gradients before clipping."""
         return self._runtime.grad_norm.clone()
 
-    @property
+    @Reported
     def skipped_steps(self) -> int:
         """How many steps were skipped for gradients that were not finite. Reading it waits for the device."""
         return int(self._runtime.skipped_steps)
@@ -147,15 +171,17 @@ class Optimizer(torch.optim.Optimizer):
         """Update each parameter as soon as `backward()` has its gradient, and free that gradient."""
         return BackwardHandle(self, self._runtime)
 
+    @only_with_rule
     def state_dict(self) -> StateDict:
         self._runtime.refuse_while_swapped("state_dict()")
-        handle = self.register_state_dict_post_hook(
-            lambda _, saved: _with_dtype_names(checkpoint.portable(saved, self.rule)), prepend=True
-        )
-        with handle:
+
+        def portable(_: torch.optim.Optimizer, saved: StateDict) -> StateDict:
+            return checkpoint.portable(saved | {"param_groups": list(map(to_saved, saved["param_groups"]))}, self.rule)
+
+        with self.register_state_dict_post_hook(portable, prepend=True):
             return super().state_dict()
 
-    @torch.compiler.disable
+    @only_with_rule
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Load a copy of a checkpoint of this optimizer or of its torch namesake. A refused one changes nothing."""
         self._runtime.refuse_while_swapped("load_state_dict()")
@@ -163,32 +189,31 @@ class Optimizer(torch.optim.Optimizer):
         for hook in self._optimizer_load_state_dict_pre_hooks.values():
             replacement = hook(self, state_dict)
             state_dict = state_dict if replacement is None else replacement
-        if "param_groups" in state_dict:
-            state_dict["param_groups"] = [_read_dtype_name(dict(group)) for group in state_dict["param_groups"]]
+        if {"state", "param_groups"} <= state_dict.keys():  # the loader refuses any other
+            state_dict = self.convert_checkpoint(state_dict)
+            state_dict = state_dict | {"param_groups": list(map(from_saved, state_dict["param_groups"]))}
+            for group in state_dict["param_groups"]:
+                self._accept_options(group)
         checkpoint.load(self, state_dict, self._runtime)
         self.__setstate__({"state": self.state, "param_groups": self.param_groups})
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
 
+    @only_with_rule
     def __getstate__(self) -> dict[str, Any]:
         self._runtime.refuse_while_swapped("copying the optimizer")
         own = {key: self.__dict__[key] for key in ("_runtime", "_step_supports_amp_scaling") if key in self.__dict__}
         return super().__getstate__() | own
 
+    @only_with_rule
     def __setstate__(self, state: dict[str, Any]) -> None:
-        had_flag = "differentiable" in (vars(self) | state)["defaults"]
-        _past_namesakes(self).__setstate__(state)
+        # A load passes no defaults, and an optimizer that is being unpickled has none yet.
+        had_flag = "differentiable" in state.get("defaults", getattr(self, "defaults", {}))
+        past_namesakes(Optimizer, self).__setstate__(state)
         if not had_flag:
             del self.defaults["differentiable"]  # torch adds it, and new groups would get a key that the others lack
         if not hasattr(self._runtime, "rule"):  # a shallow copy shares a runtime that is in use
             self._runtime.start(self.rule, self.defaults)
-
-
-def _past_namesakes(optimizer: Optimizer) -> Any:
-    """`super()`, without torch's algorithms: ours inherit from them for `isinstance` alone."""
-    order = type(optimizer).__mro__
-    skipped = [cls for cls in order if cls is Optimizer or cls in _TORCH_ALGORITHMS]
-    return super(skipped[-1], optimizer)
 
 
 def _without(settings: Mapping[str, Any], usual: Mapping[str, Any]) -> dict[str, Any]:
@@ -198,16 +223,3 @@ def _without(settings: Mapping[str, Any], usual: Mapping[str, Any]) -> dict[str,
         for key, value in settings.items()
         if key not in usual or isinstance(value, Tensor) or value != usual[key]
     }
-
-
-def _read_dtype_name(group: dict[str, Any]) -> dict[str, Any]:
-    if "state_dtype" in group:
-        group["state_dtype"] = dtype_of(group["state_dtype"])
-    return group
-
-
-def _with_dtype_names(saved: StateDict) -> StateDict:
-    """torch's distributed checkpoints refuse a dtype."""
-    for group in saved["param_groups"]:
-        group |= {key: dtype_name(value) for key, value in group.items() if isinstance(value, torch.dtype)}
-    return saved

@@ -10,9 +10,11 @@ import torch
 
 
 def unwrap(optimizer: Any) -> Any:
-    """The optimizer inside Accelerate's or Lightning's wrapper; any other optimizer as it is."""
-    while isinstance(inner := getattr(optimizer, "optimizer", None), torch.optim.Optimizer) and inner is not optimizer:
-        optimizer = inner
+    """The optimizer inside the wrappers of Accelerate, Lightning and Opacus; any other optimizer as it is."""
+    for name in ("optimizer", "original_optimizer"):
+        inner = getattr(optimizer, name, None)
+        if isinstance(inner, torch.optim.Optimizer) and inner is not optimizer:
+            return unwrap(inner)
     return optimizer
 
 

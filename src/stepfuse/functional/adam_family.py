@@ -106,10 +106,10 @@ def sparse_adam(
 def lamb(
     params: list[Tensor], grads: list[Tensor], exp_avgs: list[Tensor], exp_avg_sqs: list[Tensor],
     state_steps: list[Tensor], *, lr: float | Tensor, beta1: float, beta2: float, eps: float, weight_decay: float,
-    adapt: bool = True, maximize: bool = False, differentiable: bool = False,
+    adapt: bool = True, maximize: bool = False, differentiable: bool = False, trust_clip: bool = False,
 ) -> None:  # fmt: skip
     """One step of `LAMB` on lists of tensors, in place."""
     state = dict(step=state_steps, exp_avg=exp_avgs, exp_avg_sq=exp_avg_sqs)
     settings: dict[str, Any] = dict(lr=lr, betas=(beta1, beta2), eps=eps, weight_decay=weight_decay, adapt=adapt)
-    settings |= dict(maximize=maximize, differentiable=differentiable)
+    settings |= dict(maximize=maximize, differentiable=differentiable, trust_clip=trust_clip)
     step_lists(LAMB.rule, params, grads, state, settings)

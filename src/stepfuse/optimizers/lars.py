@@ -70,4 +70,5 @@ class LARS(Optimizer):
         defaults: dict[str, Any] = dict(lr=lr, momentum=momentum, dampening=dampening, weight_decay=weight_decay)
         defaults |= dict(nesterov=nesterov, trust_coefficient=trust_coefficient, eps=eps, adapt=adapt)
         defaults |= dict(trust_clip=trust_clip, denominator=denominator, lr_in_momentum=lr_in_momentum)
+        defaults |= {key: options.get(key, False) for key in ("maximize", "differentiable")}  # in every group, as SGD's
         super().__init__(params, defaults, **options)

@@ -53,14 +53,9 @@ class SparseAdam(Optimizer, torch.optim.SparseAdam):
         check("eps", eps, eps > 0, "above 0")
         defaults = dict(lr=lr, betas=betas, eps=eps, maximize=maximize, weight_decay=weight_decay)
         super().__init__(
-            params,
-            defaults,
-            differentiable=differentiable,
-            foreach=foreach,
-            capturable=capturable,
-            fused=fused,
+            params, defaults, differentiable=differentiable, foreach=foreach, capturable=capturable, fused=fused,
             **options,
-        )
+        )  # fmt: skip
 
     def preinitialize(self) -> None:
         # Any matrix may turn out to be an embedding table.
