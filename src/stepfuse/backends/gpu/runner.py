@@ -1,168 +1,231 @@
-"""Launching Triton kernels. A dense step never waits for the device."""
+"""Running a program on Triton kernels. A step uploads one buffer of tables, and a dense one never waits."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
-from types import ModuleType
-from typing import Any
+from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from stepfuse.backends.cache import load_module
-from stepfuse.backends.gpu.source import CHUNK_SIZE, gpu_source
-from stepfuse.backends.runner import IdOutOfRange, Member, Number
+from stepfuse.backends.gpu.duplicates import Runs, find_runs
+from stepfuse.backends.gpu.launcher import Kernel, on_device, upload
+from stepfuse.backends.gpu.numbers import bits_and_reference
+from stepfuse.backends.gpu.obstacles import triton_obstacle
+from stepfuse.backends.gpu.source import gpu_source, shared_names
+from stepfuse.backends.gpu.spelling import FIRST_ADDRESS, SETTINGS, gradient_slot, row_width
+from stepfuse.backends.gpu.walks import BRANCHES, FLAT_THREADS, SPARSE, Walk, dense_chunks, sparse_chunks, walk_of
+from stepfuse.backends.host_calls import call_results
+from stepfuse.backends.runner import FIELDS, Member, Number, Operands
 from stepfuse.backends.tables import TableRunner
-from stepfuse.graph.nodes import BLOCK_SIZE, Node
+from stepfuse.graph.hyperparameters import read_numbers
+from stepfuse.graph.nodes import Level, Node
 from stepfuse.graph.stages import Program
+from stepfuse.storage.choice import working_dtype
 
-DENSE_THREADS = 128
-_DENSE_WARPS = DENSE_THREADS // (64 if torch.version.hip else 32)
-_KEY_PROGRAMS = 64
-
-# A CUDA graph uses a runner's tables for as long as it lives, and nothing says when that ends.
-_captured: list[object] = []
+# One member's keys or partial sums are shared by a program for each `_SHARE` of them, up to `_MOST_SHARERS`.
+_SHARE, _MOST_SHARERS = 8192, 128
 
 
-def is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+class _Route(NamedTuple):
+    """What a stage's launches need to know of it."""
+
+    walk: Walk | None
+    shared: list[str]
 
 
 @cache
-def _kernels(program: Program, sparse: bool) -> ModuleType:
-    return load_module(gpu_source(program, sparse))
+def _routes(program: Program) -> list[_Route]:
+    return [_Route(walk_of(program, each) if each.sweep_roots else None, shared_names(each)) for each in program.stages]
+
+
+@cache
+def _kernel(device: torch.device, program: Program, name: str, threads: int, *constants: int) -> Kernel:
+    return Kernel(device, getattr(load_module(gpu_source(program)), name), threads, *constants)
+
+
+def _sharers(numbers: int) -> int:
+    return min(numbers // _SHARE + 1, _MOST_SHARERS)
+
+
+class _Launches(NamedTuple):
+    """A stage's kernels for one batch."""
+
+    prologue: Kernel | None
+    sweeps: dict[int, Kernel]  # by the width of their tiles
+    finish: Kernel | None
+    parts: list[int]  # where each reduction's parts begin, and then where the last one's end, in bytes
 
 
 class GpuRunner(TableRunner):
+    """The uploaded words are the members' rows, their groups' numbers, their records, and a table for each walk."""
+
     name = "gpu"
+    scalar_dtype = torch.float64
 
-    def __init__(self, program: Program, extents: Sequence[Member], device: torch.device, sparse: bool) -> None:
-        super().__init__(program, extents, device, sparse)
-        self._kernels: ModuleType | None = None
-        self._set_up_in_graph = False
-        self._uploaded: tuple[Tensor, Tensor] | None = None
-        # Numbers that live on a device, by their place in the table. They are copied there, never read here.
-        self._own_tensors: list[tuple[int | slice, int, Tensor]] = []
-        self._shared_tensors: list[tuple[int | slice, int, Tensor]] = []
+    @classmethod
+    def obstacle(cls, device: torch.device, dtypes: set[torch.dtype]) -> str | None:
+        return triton_obstacle(device)
 
-    def chunk_sizes(self, sizes: np.ndarray) -> int:
-        return CHUNK_SIZE
+    def __init__(self, program: Program, members: Sequence[Member], device: torch.device) -> None:
+        super().__init__(program, members, device)
+        count, self._routes = len(members), _routes(program)
+        self._groups = {group: at for at, group in enumerate(dict.fromkeys(each.group for each in members))}
+        walks = list(dict.fromkeys(each.walk for each in self._routes if each.walk))
+        # The records and the walks have a last row for all members together.
+        shapes = [(count, row_width(program)), (len(self._groups), 2 * len(program.numbers))]
+        shapes += [(count + 1, width) for width in (len(program.places), *(len(each.fields) for each in walks))]
+        *starts, length = accumulate((rows * width for rows, width in shapes), initial=0)
+        words = np.zeros(length, np.int64)
+        self._rows, self._numbers, records, *tables = (
+            words[start : start + rows * width].reshape(rows, width)
+            for start, (rows, width) in zip(starts, shapes, strict=True)
+        )
+        self._words, self._records = torch.from_numpy(words.view(np.float64)), records.view(np.float64)
+        self._records_start, self._walk_starts = starts[2], dict(zip(walks, starts[3:], strict=True))
+        self._tables = dict(zip(walks, tables, strict=True))
+
+        facts = np.frombuffer(b"".join(each.record for each in members), np.int64).reshape(count, -1)
+        self._rows[:, :SETTINGS], self._geometry = facts, dict(zip(FIELDS, facts.T, strict=True))
+        self._rows[:, SETTINGS] = [starts[1] + self._groups[each.group] * shapes[1][1] for each in members]
+        self._addresses = self._rows[:, FIRST_ADDRESS:].T
+        self._ids = np.zeros((2, count), np.int64)  # addresses and lengths
+        self._divide()
+        self._launches: list[_Launches] = []
+        self._held: list[Tensor] = []
 
     def source(self) -> str:
-        return gpu_source(self.program, self.sparse)
+        return gpu_source(self.program)
 
-    def _upload(self, array: np.ndarray) -> Tensor:
-        """The copy is asynchronous, so its source is a pinned buffer that is never written again."""
-        host = torch.from_numpy(array)
-        if self.device.type == "cpu":  # Triton's interpreter
-            return host.clone()
-        return host.pin_memory().to(self.device, non_blocking=True)
+    def _divide(self) -> None:
+        self._chunks = {
+            walk: sparse_chunks(self.program, self._geometry, self._ids[0], self._ids[1], table)
+            if walk.sparse
+            else dense_chunks(self.program, walk, self._geometry, table)
+            for walk, table in self._tables.items()
+        }
 
-    def _launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, warps: int = 1) -> None:
-        with torch.cuda.device(self.device if self.device.type == "cuda" else -1):
-            kernel[grid](*args, num_warps=warps, enable_fp_fusion=True)
+    def _kernel(self, name: str, threads: int, *constants: int) -> Kernel:
+        return _kernel(self.device, self.program, name, threads, *constants)
 
     def compile(self) -> None:
-        capturing = is_capturing(self.device)
-        if self._kernels is None:
-            self._set_up()
-            self._set_up_in_graph = capturing
-        if capturing:
-            _captured.append((self._work, self._walk))
+        launches = []
+        for index, (stage, (walk, _)) in enumerate(zip(self.program.stages, self._routes, strict=True)):
+            sweeps, sizes, name = {}, [], f"sweep{index}"
+            if walk:
+                widths, lengths = self._chunks[walk].launches, self._chunks[walk].lengths
+                sweeps = {
+                    each: self._kernel(name, 1, each) if each else self._kernel(name, FLAT_THREADS) for each in widths
+                }
+                sizes = [lengths[walk.parts_field(each.level)] * each.dtype.itemsize for each in stage.reductions]
+            prologue = self._kernel(f"prologue{index}", 1) if stage.has_prologue else None
+            finish = self._kernel(f"finish{index}", FLAT_THREADS) if stage.reductions else None
+            launches.append(_Launches(prologue, sweeps, finish, [0, *accumulate(-(-each // 8) * 8 for each in sizes)]))
+        self._launches = launches
 
-    def _set_up(self) -> None:
-        kernels = _kernels(self.program, self.sparse)
-        self._helpers = load_module(helpers.SOURCE)
-        self._work = torch.zeros(len(self.extents), self.layout.work_width, dtype=torch.float64, device=self.device)
-        words = self._work.view(torch.int64)
-        if self.sparse:
-            widest = max(extent.width for extent in self.extents)
-            self._columns = min(max(1 << (widest - 1).bit_length(), 32), BLOCK_SIZE)
-            self._walk: tuple[Any, ...] = (words, words, words, self._columns)
-        else:
-            self._walk = (self._upload(self.find_owners()),)
-        self._chunks = int(self.field("chunks").sum())
-        # An empty grid compiles and loads a kernel without running it.
-        for stage in range(len(self.program.stages)):
-            self._launch(getattr(kernels, f"prologue{stage}"), (0,), words, self._work, self._work)
-            self._launch_sweep(kernels, stage, 0, 0, words, self._work)
-        self._kernels = kernels
+    def bind(self, operands: Operands) -> None:
+        program, self.settings = self.program, operands.settings
+        if sparse := SPARSE in self._tables:
+            self._ids[:] = [each.data_ptr() for each in operands.ids], [each.numel() for each in operands.ids]
+            self._divide()
+        if sparse or not self._launches:
+            self.compile()
+        if not self.line_sums:
+            self.allocate_line_sums()
+        self._addresses[: len(program.slots)].flat[:] = operands.addresses
+        numbers = (each for group in self._groups for each in read_numbers(self.settings[group], program.numbers))
+        self._numbers.flat[:] = self._encode(numbers)
+        if program.calls:
+            for call, results in zip(program.calls, call_results(program, self.members, operands), strict=True):
+                self._records[:-1, program.places[call]] = results
 
-    def number_at(self, number: Number, group: int | slice, column: int) -> float:
-        if not isinstance(number, Tensor) or number.device != self.device:
-            return super().number_at(number, group, column)
-        (self._shared_tensors if isinstance(group, slice) else self._own_tensors).append((group, column, number))
-        return 0.0
+        with on_device(self.device):
+            self._uploaded, self._rows_changed = upload(self._words, self.device, self.line_sums), False
+            table = self._uploaded.data_ptr()
+            self._table_arguments = table, table + 8 * self._records_start
+            self._parts = self._allocate(max((each.parts[-1] for each in self._launches), default=0), torch.uint8)
+            self._run_arguments = self._find_runs() if sparse else ()
 
-    def set_numbers(self, rows: Sequence[Sequence[Number]]) -> None:
-        self._own_tensors.clear()
-        super().set_numbers(rows)
+    def _encode(self, numbers: Iterable[Number]) -> list[int]:
+        return [word for each in numbers for word in bits_and_reference(each, self.device, self._held)]
 
-    def set_shared(self, numbers: Mapping[str, Number]) -> None:
-        self._shared_tensors.clear()
-        super().set_shared(numbers)
-        self._uploaded = None
+    def _allocate(self, length: int, dtype: torch.dtype) -> int:
+        """The address of memory that lasts until `release`."""
+        if not length:
+            return 0
+        self._held.append(torch.empty(length, dtype=dtype, device=self.device))
+        return self._held[-1].data_ptr()
 
-    def attach(self, operand: Node, member: int, tensor: Tensor) -> None:
-        super().attach(operand, member, tensor)
-        self._uploaded = None
+    def _entries(self, walk: Walk) -> int:
+        return self._table_arguments[0] + 8 * self._walk_starts[walk]
 
-    def _tables(self) -> tuple[Tensor, Tensor]:
-        if self._uploaded is None:
-            # Both tables go in one copy. The padding keeps the second aligned, which Triton specialises on.
-            start = self.table.size + self.table.size % 2
-            words = np.empty(start + self.numbers.size, np.int64)
-            words[: self.table.size], words[start:] = self.table.ravel(), self.numbers.ravel().view(np.int64)
-            table = self._upload(words)
-            numbers = table[start:].view(torch.float64).view(self.numbers.shape)
-            for group, column, tensor in (*self._own_tensors, *self._shared_tensors):
-                numbers[group, column] = tensor.detach().reshape(())
-            self._uploaded = table, numbers
-        return self._uploaded
+    def _find_runs(self) -> tuple[int, ...]:
+        """Group the ids, and add up the long runs of equal ones. Returns the addresses of `Runs` and of the trees."""
+        chunks = self._chunks[SPARSE]
+        if not chunks.lengths["first_id"]:
+            return (0,) * (len(Runs._fields) + 1)
+        keys = torch.empty(chunks.lengths["first_id"], dtype=torch.int64, device=self.device)
+        grid = len(self.members), _sharers(int(self._ids[1].max()))
+        self._kernel("make_keys", FLAT_THREADS).launch(
+            *grid, *self._table_arguments, self._entries(SPARSE), keys.data_ptr()
+        )
+        runs, longest = find_runs(keys)
+        self._held += runs
+        trees = self._allocate(
+            chunks.lengths["tree"] * (longest > BRANCHES), working_dtype(gradient_slot(self.program).dtype)
+        )
+        arguments, stride = (*(each.data_ptr() for each in runs), trees), 1
+        while max(stride, BRANCHES) < longest:
+            kernels = {each: self._kernel("add_duplicates", 1, each) for each in chunks.launches}
+            self._sweep(SPARSE, kernels, *arguments, stride)
+            stride *= BRANCHES
+        return arguments
 
-    def group_entries(self) -> None:
-        counts = np.zeros(len(self.extents), np.int64)
-        for member, (ids, _) in self.entries.items():
-            counts[member], self.field("ids")[member] = ids.numel(), ids.data_ptr()
-        self.set_chunks(counts)
-        self._uploaded, self._chunks = None, int(counts.sum())
-        keys = torch.empty(self._chunks, dtype=torch.int64, device=self.device)
-        culprit = torch.full((), -1, dtype=torch.int64, device=self.device)
-        grid = len(counts), min(-(-int(counts.max()) // helpers.TILE), _KEY_PROGRAMS)
-        self._launch(self._helpers.make_keys, grid, self._tables()[0], keys, culprit, self.layout.table_width, warps=4)
-        keys, order = keys.sort(stable=True)
-        self._walk = keys, order, torch.searchsorted(keys, keys, right=True), self._columns
-        if (member := int(culprit)) >= 0:
-            raise IdOutOfRange(member)
+    def _sweep(self, walk: Walk, kernels: Mapping[int, Kernel], *arguments: int) -> None:
+        tables = *self._table_arguments, self._entries(walk), len(self.members)
+        for width, (first, count) in self._chunks[walk].launches.items():
+            kernels[width].launch(count, 1, *tables, first, *arguments)
 
-    def column(self, value: Node) -> Tensor:
-        return self._work[:, self.program.columns[value]]
+    def point_scratch(self, value: Node, addresses: Sequence[int]) -> None:
+        self._addresses[len(self.program.slots) + self.program.scratch.index(value)] = addresses
+        self._rows_changed = True
 
-    def set_column(self, value: Node, numbers: Tensor) -> None:
-        self.column(value).copy_(numbers)
+    def launch(self, stages: range, shared: Mapping[str, Number]) -> None:
+        count, tables = len(self.members), self._table_arguments
+        with on_device(self.device):
+            if self._rows_changed:
+                rows, self._rows_changed = self._rows.size, False
+                upload(self._words[:rows], self.device, into=self._uploaded[:rows])
+            for index in stages:
+                (walk, names), (prologue, sweeps, finish, starts) = self._routes[index], self._launches[index]
+                if prologue:
+                    prologue.launch(count, 1, *tables, *self._encode(shared[each] for each in names))
+                if walk:
+                    parts = [self._parts + each for each in starts[:-1]]
+                    self._sweep(walk, sweeps, *self._run_arguments, *parts)
+                    if finish:
+                        sharers = _sharers(self._chunks[walk].most_parts)
+                        finish.launch(count + 1, sharers, *tables, self._entries(walk), *parts)
 
-    def prologue(self, stage: int) -> None:
-        self._launch(getattr(self._kernels, f"prologue{stage}"), (len(self.extents),), *self._tables(), self._work)
+    def _place(self, reduction: Node, member: int) -> int:
+        return self._records_start + member * len(self.program.places) + self.program.places[reduction]
 
-    def _launch_sweep(
-        self, kernels: ModuleType | None, stage: int, tensors: int, chunks: int, table: Tensor, partials: Tensor
-    ) -> None:
-        arguments = table, self._work, partials, *self._walk
-        self._launch(getattr(kernels, f"sweep{stage}"), (chunks,), *arguments, warps=1 if self.sparse else _DENSE_WARPS)
-        if sums := self.program.stages[stage].sums:
-            shape = self.layout.table_width, self.layout.work_width, self.program.columns[sums[0]], len(sums)
-            self._launch(self._helpers.add_partials, (tensors, len(sums)), table, self._work, partials, *shape, warps=4)
+    def reduced(self, reduction: Node) -> Tensor:
+        if reduction.level is not Level.TENSOR:
+            return self.line_sums[reduction]
+        first, total = self._place(reduction, 0), self._place(reduction, len(self.members))
+        return self._uploaded[first : total : len(self.program.places)]
 
-    def sweep(self, stage: int) -> None:
-        sums = len(self.program.stages[stage].sums)
-        partials = self._work.new_empty(max(self._chunks, 1) * sums) if sums else self._work
-        self._launch_sweep(self._kernels, stage, len(self.extents), self._chunks, self._tables()[0], partials)
+    def set_reduced(self, reduction: Node, results: Tensor) -> None:
+        self.reduced(reduction).copy_(results)
+
+    def total(self, reduction: Node) -> Number:
+        return self._uploaded[self._place(reduction, len(self.members))]
 
     def release(self) -> None:
         super().release()
-        self._uploaded = None
-        self._shared_tensors.clear()
-        if self._set_up_in_graph:  # its uploads were only recorded, so no other step may rely on them
-            self._kernels = None
+        self._held.clear()

@@ -1,235 +1,368 @@
-"""A program as the source of Triton kernels: a prologue and a sweep for each stage.
+"""A program as the source of Triton kernels. A stage has up to three: a prologue, a sweep, and a finish of its sums.
 
-The prologue is a launch of its own, or the blocks of one tensor would race on its count.
+The prologue is a launch of its own, or the chunks of one tensor would race on its count. Sums are left in parts, which
+the finish adds in a fixed order.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import cache
+
 import torch
 
-from stepfuse.backends.printer import Printer, literal, type_name
-from stepfuse.graph.nodes import BLOCK_SIZE, Level, Node
-from stepfuse.graph.stages import Program, Stage
+from stepfuse.backends.gpu.duplicates import BAD_KEY, ID_BITS, Runs
+from stepfuse.backends.gpu.reductions import Accumulator
+from stepfuse.backends.gpu.spelling import (
+    SETTINGS,
+    TritonPrinter,
+    as_pointer,
+    carrier,
+    coarse_values,
+    gradient_slot,
+    row_width,
+)
+from stepfuse.backends.gpu.walks import BRANCHES, FLAT_CHUNK, FLAT_TILE, ROWS_TILE, SPARSE, SPARSE_TILE, Walk, walk_of
+from stepfuse.graph.nodes import Level, Node, walk
+from stepfuse.graph.stages import Program, Stage, is_prologue_input, is_sweep_input
 
-# A program loops over its chunk in tiles. Larger tiles spill registers, and smaller ones lose 16-byte accesses.
-CHUNK_SIZE, _TILE, _UNALIGNED_TILE = 8192, 1024, 512
-# A sparse key is the tensor's index above this many bits of row id.
-ID_BITS = 40
-# How many numbers of a row's duplicates are loaded at a time.
-_DUPLICATES_TILE = 2048
+_HEADER = """\
+import triton
+import triton.language as tl
 
-_HEADER = "import triton\nimport triton.language as tl\n"
-
-_OPERATIONS = {
-    "add": "{0} + {1}",
-    "sub": "{0} - {1}",
-    "mul": "{0} * {1}",
-    "div": "{0} / {1}",
-    "neg": "{0} * -1",
-    "absolute": "tl.abs({0})",
-    "sqrt": "tl.sqrt({0})",
-    "exp": "tl.exp({0})",
-    "log": "tl.log({0})",
-    "floor": "tl.floor({0})",
-    "lt": "{0} < {1}",
-    "le": "{0} <= {1}",
-    "eq": "{0} == {1}",
-    "ne": "{0} != {1}",
-    "where": "tl.where({0}, {1}, {2})",
-    "bit_and": "{0} & {1}",
-    "bit_or": "{0} | {1}",
-    "bit_xor": "{0} ^ {1}",
-    "shift_left": "{0} << {1}",
-    "shift_right": "({0}.to(tl.uint32, bitcast=True) >> {1}.to(tl.uint32)).to(tl.int32, bitcast=True)",
-    "block_max": "tl.max(tl.where(mask, {0}, 0), 1, keep_dims=True)",
-    "power": "power({0}, {1})",
-}
-# Triton's plain forms of these are approximate in float32.
-_EXACT_FLOAT32 = {"div": "tl.div_rn({0}, {1})", "sqrt": "tl.sqrt_rn({0})"}
-
-# libdevice's pow is missing from Triton's interpreter.
-_POWER = """
-
-@triton.jit
-def power(base, exponent):
-    size = tl.where(exponent == 0, 1.0, tl.exp(exponent * tl.log(tl.abs(base))))
-    parity = exponent - 2 * tl.floor(exponent * 0.5)
-    return tl.where(base >= 0, size, tl.where(parity == 0, size, tl.where(parity == 1, -size, float("nan"))))
+from stepfuse.backends.gpu.library import add_parts, largest, number_at, power
 """
+# Every kernel's first arguments: the addresses of the members' rows and of their records.
+_TABLES = {"table": torch.int64, "records": torch.float64}
+# Rows whose width is a multiple of this get wide accesses. It is what one thread holds.
+_VECTOR = 8
+
+Arguments = dict[str, torch.dtype | None]  # the dtype that each one points to, if it is an address
 
 
-def _carrier(dtype: torch.dtype) -> str:
-    """bfloat16 travels as int16, which every target and the interpreter convert alike."""
-    return "tl." + {torch.bfloat16: "int16", torch.bool: "int1"}.get(dtype, type_name(dtype))
-
-
-def gpu_source(program: Program, sparse: bool) -> str:
-    printer = _GpuPrinter(program, sparse)
+@cache
+def gpu_source(program: Program) -> str:
+    printer = _KernelPrinter(program)
     for index, stage in enumerate(program.stages):
-        printer.prologue(index, stage)
-        printer.sweep(index, stage)
-    return _HEADER + _POWER + printer.text()
+        printer.stage_kernels(index, stage)
+    if program.sparse:
+        printer.way = SPARSE
+        printer.make_keys()
+        printer.add_duplicates()
+    return _HEADER + printer.text()
 
 
-class _GpuPrinter(Printer):
-    def read(self, base: str, index: str | int, dtype: torch.dtype) -> str:
-        return f"tl.load({base} + {index})"
+def shared_names(stage: Stage) -> list[str]:
+    """The shared numbers that a stage's prologue takes, in the order of its arguments."""
+    values = walk([*stage.coefficients, *stage.scalar_stores.values()], is_prologue_input)
+    return list(dict.fromkeys(each.attr for each in values if each.op == "shared"))
 
-    def write(self, base: str, index: str | int, value: str) -> str:
-        return f"tl.store({base} + {index}, {value})"
 
-    def constant(self, value: Node) -> str:
-        text = literal(value.attr)
-        number = f'float("{text}")' if text.lstrip("-") in ("inf", "nan") else text
-        return f"tl.full((), {number}, {_carrier(value.dtype)})"
+class _KernelPrinter(TritonPrinter):
+    """In a sweep, `entry` points to the member's entry in the walk's table, and `chunk` counts from its first."""
 
-    def convert(self, value: str, source: torch.dtype, target: torch.dtype) -> str:
-        if source is target:
-            return value
-        if source is torch.bfloat16:
-            return self.convert(f"({value}.to(tl.int32) << 16).to(tl.float32, bitcast=True)", torch.float32, target)
-        if target is torch.bfloat16:
-            return f"({self.convert(value, source, torch.float32)}.to(tl.int32, bitcast=True) >> 16).to(tl.int16)"
-        if target is torch.bool:
-            return f"({value} != 0)"
-        if source.is_floating_point and not target.is_floating_point:
-            value += ".to(tl.int64)"
-        return f"{value}.to({_carrier(target)})"
+    stage: Stage
+    way: Walk
+    accumulators: dict[Node, Accumulator]
 
-    def operation(self, value: Node, args: list[str]) -> str:
-        if value.op == "bitcast":
-            return f"{args[0]}.to({_carrier(value.dtype)}, bitcast=True)"
-        exact = _EXACT_FLOAT32.get(value.op) if value.dtype is torch.float32 else None
-        return (exact or _OPERATIONS[value.op]).format(*args)
+    def __init__(self, program: Program) -> None:
+        super().__init__(program)
+        self.grad = gradient_slot(program) if program.sparse else program.grad
 
-    def address(self, operand: Node) -> str:
-        return self.read("row", self.layout.operands[operand], torch.int64)
+    def stage_kernels(self, index: int, stage: Stage) -> None:
+        self.stage, self.way, self.coarse = stage, walk_of(self.program, stage), coarse_values(stage)
+        per_tensor = [each for each in stage.reductions if each.level is Level.TENSOR]
+        self.accumulators = {each: Accumulator.of(self.name(each), each, self.sparse) for each in per_tensor}
+        if stage.has_prologue:
+            self.prologue(f"prologue{index}")
+        if stage.sweep_roots:
+            self.sweep(f"sweep{index}")
+        if stage.reductions:
+            self.finish(f"finish{index}")
 
-    def pointer(self, operand: Node) -> str:
-        return f"{self.address(operand)}.to(tl.pointer_type({_carrier(operand.dtype)}))"
+    @contextmanager
+    def kernel(self, name: str, arguments: Arguments, tiled: bool = False) -> Iterator[None]:
+        arguments = {**_TABLES, **arguments}
+        signature = [f"{each}: tl.int64" for each in arguments] + ["COLUMNS: tl.constexpr"] * tiled
+        self.emit("", "", f"@triton.jit(do_not_specialize={list(arguments)})")
+        with self.block(f"def {name}({', '.join(signature)}):"):
+            # The interpreter gives a small argument 32 bits.
+            self.emit(*(f"{each} = {as_pointer(f'{each}.to(tl.int64)', to)}" for each, to in arguments.items() if to))
+            yield
 
-    def locate(self) -> None:
-        self.emit(
-            f"row = table + tensor * {self.layout.table_width}", f"own = work + tensor * {self.layout.work_width}"
-        )
+    def entry(self, name: str) -> str:
+        return self.read("entry", self.way.fields.index(name), torch.int64)
 
-    def prologue(self, index: int, stage: Stage) -> None:
-        self.emit("", "", "@triton.jit")
-        with self.block(f"def prologue{index}(table, numbers, work):"):
-            self.emit("tensor = tl.program_id(0).to(tl.int64)")
-            self.locate()
-            with self.block(f"if {self.field('present')} != 0:"):
-                self.emit(f"settings = numbers + {self.field('group')} * {self.layout.numbers_width}")
-                self.prologue_body(stage)
-            with self.block("else:"):
-                self.emit(self.write("own", self.program.columns[stage.active], "0.0"))
+    def fetch(self, *names: str) -> None:
+        self.emit(*(f"{each} = {self.entry(each)}" for each in names))
 
-    def sweep(self, index: int, stage: Stage) -> None:
-        walk_arguments = "keys, order, ends, COLUMNS: tl.constexpr" if self.sparse else "owners"
-        self.emit("", "", "@triton.jit")
-        with self.block(f"def sweep{index}(table, work, partials, {walk_arguments}):"):
-            self.emit("chunk = tl.program_id(0).to(tl.int64)")
-            condition = self.is_active(stage)
-            if self.sparse:
-                # One program per entry. The first of each run of equal keys takes the row.
-                self.emit("key = tl.load(keys + chunk)", f"tensor = key >> {ID_BITS}")
-                condition = f"({condition}) & (tl.load(keys + chunk - 1, mask=chunk > 0, other=-1) != key)"
-            else:
-                self.emit("tensor = tl.load(owners + chunk).to(tl.int64)")
-            self.locate()
-            self.emit(*(f"{self.name(each)} = tl.full((), 0.0, tl.float64)" for each in stage.sums))
-            if self.sweep_roots(stage):
-                with self.block(f"if {condition}:"):
-                    self.sweep_inputs(stage)
-                    (self.sparse_walk if self.sparse else self.dense_walk)(stage)
-            for at, each in enumerate(stage.sums):
-                self.emit(self.write("partials", f"chunk * {len(stage.sums)} + {at}", self.name(each)))
+    def locate(self, member: str) -> None:
+        self.emit(f"member = {member}", f"row = table + member * {row_width(self.program)}")
+        self.emit(f"own = records + member * {len(self.program.places)}")
 
-    def dense_walk(self, stage: Stage) -> None:
-        """Two copies of the body: one that Triton may turn into 16-byte accesses, and one for all else."""
-        vectors = [each for each in self.sweep_operands(stage) if each.level in (Level.ELEMENT, Level.COLUMN)]
-        self.emit(f"start = (chunk - {self.field('first_chunk')}) * {CHUNK_SIZE}", f"size = {self.field('size')}")
-        aligned = f"(({' | '.join(map(self.address, vectors))}) & 15) == 0"
-        if self.layout.by_segment:
-            self.emit(f"width = {self.field('width')}", f"blocks = (width + {BLOCK_SIZE - 1}) // {BLOCK_SIZE}")
-            self.emit(
-                "height = size // width", f"stop = tl.minimum(start + {CHUNK_SIZE}, height * blocks * {BLOCK_SIZE})"
-            )
-            bound, even = "width", "width % 16 == 0"
-        else:
-            self.emit(f"stop = tl.minimum(start + {CHUNK_SIZE}, size)")
-            bound, even = "stop", "stop % 16 == 0"
-        with self.block(f"if ({aligned}) & ({even}):"):
+    def locate_entry(self) -> None:
+        self.emit(f"entry = entries + tl.program_id(0).to(tl.int64) * {len(self.way.fields)}")
+        self.locate(self.entry("member"))
+
+    def locate_chunk(self) -> None:
+        """A binary search, so that no table has a row for each chunk."""
+        self.emit("task = first_task.to(tl.int64) + tl.program_id(0)", "entry = entries", "span = members")
+        with self.block("while span > 1:"):
+            self.emit("half = span // 2", f"jump = half * {len(self.way.fields)}")
+            self.emit("entry += tl.where(tl.load(entry + jump) <= task, jump, 0)", "span -= half")
+        self.locate(self.entry("member"))
+        self.emit(f"chunk = task - {self.entry('first')}")
+
+    def walk_arguments(self) -> Arguments:
+        runs = {**dict.fromkeys(Runs._fields, torch.int64), "trees": self.summed_dtype()} if self.sparse else {}
+        return {"entries": torch.int64, "members": None, "first_task": None, **runs}
+
+    def parts_arguments(self) -> Arguments:
+        return {self.parts(each): each.dtype for each in self.stage.reductions}
+
+    def parts(self, reduction: Node) -> str:
+        return f"parts{self.stage.reductions.index(reduction)}"
+
+    def own_parts(self, reduction: Node) -> str:
+        return f"{self.parts(reduction)} + {self.entry(self.way.parts_field(reduction.level))}"
+
+    def prologue(self, name: str) -> None:
+        places = map(self.program.shared.index, shared_names(self.stage))
+        with self.kernel(name, dict.fromkeys(f"{part}{at}" for at in places for part in ("bits", "reference"))):
+            self.locate("tl.program_id(0).to(tl.int64)")
+            self.emit(f"settings = table + {self.read('row', SETTINGS, torch.int64)}")
+            self.prologue_body(self.stage)
+
+    def finish(self, name: str) -> None:
+        """A program for each entry. The last entry spans all chunks, so its record gets the members' total."""
+        with self.kernel(name, {"entries": torch.int64, **self.parts_arguments()}):
+            self.locate_entry()
+            for each in self.line_sums():
+                column = each.level is Level.COLUMN
+                self.emit(f"terms = {self.entry('strips' if column else 'blocks')}")
+                with self.block("if terms > 1:"):
+                    count = f"{self.entry('matrices')} * {self.entry('width' if column else 'height')}"
+                    self.emit(f"add_parts({self.own_parts(each)}, {self.pointer(each)}, {count}, terms)")
+            if self.accumulators:
+                with self.block("if tl.program_id(1) == 0:"):
+                    self.finish_tensor()
+
+    def finish_tensor(self) -> None:
+        totals = {
+            each: Accumulator(self.name(each), "max" if each.op == "max" else "sum", torch.float64)
+            for each in self.accumulators
+        }
+        self.emit(f"task = {self.entry('first')}", f"stop = task + {self.entry('chunks')}")
+        self.emit(*(line for total in totals.values() for line in total.start(f"({FLAT_TILE},)")))
+        with self.block("while task < stop:"):
+            self.emit(f"i = task + tl.arange(0, {FLAT_TILE})", f"task += {FLAT_TILE}")
+            for each, total in totals.items():
+                self.emit(*total.add(f"tl.load({self.parts(each)} + i, mask=i < stop, other={total.identity})", None))
+        for each, total in totals.items():
+            self.emit(*total.combine(), self.write("own", self.program.places[each], total.name))
+
+    def line_sums(self) -> list[Node]:
+        return [each for each in self.stage.reductions if each not in self.accumulators]
+
+    def sweep(self, name: str) -> None:
+        way, active = self.way, self.stage.active
+        with self.kernel(name, self.walk_arguments() | self.parts_arguments(), tiled=way.by_rows):
+            self.locate_chunk()
+            if way.by_rows:
+                self.locate_tile()
+            shape = "(ROWS, COLUMNS)" if way.by_rows else f"({FLAT_TILE},)"
+            self.emit(*(line for each in self.accumulators.values() for line in each.start(shape)))
+            with self.block(f"if {self.is_active(active)}:") if active else nullcontext():
+                self.sweep_inputs(self.stage)
+                (self.sparse_walk if way.sparse else self.rows_walk if way.by_rows else self.flat_walk)()
+            for each, accumulator in self.accumulators.items():
+                self.emit(*accumulator.combine(), self.write(self.parts(each), "task", accumulator.name))
+
+    @contextmanager
+    def if_aligned(self, *conditions: str) -> Iterator[None]:
+        """A branch in which Triton may use 16-byte accesses."""
+        vectors = [each for each in self.sweep_operands(self.stage) if each.level is self.stage.domain]
+        addresses = " | ".join(map(self.address, vectors)) or "task * 0"
+        with self.block(f"if {' & '.join(f'({each})' for each in (f'({addresses}) & 15 == 0', *conditions))}:"):
             self.emit(*(f"{self.pointer_name(each)} = tl.multiple_of({self.pointer(each)}, 16)" for each in vectors))
-            self.tiles(stage, f"{bound} // 16 * 16", _TILE)
-        with self.block("else:"):
-            self.tiles(stage, bound, _UNALIGNED_TILE)
+            yield
 
-    def tiles(self, stage: Stage, bound: str, size: int) -> None:
-        self.emit(f"bound = {bound}", "tile = start")
-        with self.block("while tile < stop:"):
-            if self.layout.by_segment:
-                # 64-bit division is slow, and a tensor has fewer than 2**31 segments.
-                self.emit(
-                    f"segment = (tile // {BLOCK_SIZE}).to(tl.int32) + tl.arange(0, {size // BLOCK_SIZE})[:, None]"
-                )
-                self.emit("line = (segment // blocks.to(tl.int32)).to(tl.int64)", "block = segment - line * blocks")
-                self.emit(
-                    f"column = block * {BLOCK_SIZE} + tl.arange(0, {BLOCK_SIZE})[None, :]", "lines = line < height"
-                )
-                self.emit("i = line * bound + column", "mask = lines & (column < bound)")
+    def flat_walk(self) -> None:
+        """Whole tiles of aligned tensors need no mask. A second loop takes all else."""
+        self.emit(f"start = chunk * {FLAT_CHUNK}", f"stop = tl.minimum(start + {FLAT_CHUNK}, {self.entry('width')})")
+        self.emit(f"column = tl.arange(0, {FLAT_TILE})")
+        with self.if_aligned(), self.block(f"while start + {FLAT_TILE} <= stop:"):
+            self.emit(f"base = start // {FLAT_TILE} * {FLAT_TILE}")
+            self.elements(masked=False)
+            self.emit(f"start += {FLAT_TILE}")
+        # Narrow accesses need more registers, and the hungrier loop sets the kernel's number. Lanes fix the tile.
+        tile = FLAT_TILE if self.accumulators else FLAT_TILE // 2
+        self.emit(f"column = tl.arange(0, {tile})")
+        with self.block("while start < stop:"):
+            self.emit("base = start", "mask = column < (stop - start).to(tl.int32)")
+            self.elements()
+            self.emit(f"start += {tile}")
+
+    def locate_tile(self) -> None:
+        self.emit(f"ROWS: tl.constexpr = ({SPARSE_TILE if self.sparse else ROWS_TILE} + COLUMNS - 1) // COLUMNS")
+        self.fetch("width", "blocks")
+        self.emit("block = chunk % blocks", "first_slot = chunk // blocks * ROWS")
+        self.emit("slot = first_slot + tl.arange(0, ROWS)[:, None]")
+        self.emit("column = tl.arange(0, COLUMNS)[None, :]", "left = block * COLUMNS")
+        self.emit("room = tl.minimum(width - left, COLUMNS).to(tl.int32)")
+
+    def rows_walk(self) -> None:
+        self.fetch("matrices", "height", "strips")
+        self.emit("matrix = slot // strips", "strip = slot - matrix * strips", "slots = matrix < matrices")
+        # A matrix's first `longer` strips have one more row.
+        self.emit("fewest = (height // strips).to(tl.int32)", "longer = height % strips", "first = first_slot % strips")
+        self.emit("length = tl.where(slots, fewest + (strip < longer).to(tl.int32), 0)")
+        self.emit("longest = fewest + (tl.where(first + ROWS > strips, 0, first) < longer).to(tl.int32)")
+        self.compute(filter(self.is_fixed, walk(self.stage.sweep_roots, is_sweep_input)), self.is_tensors, self.leaf)
+        for each in self.line_sums():
+            name, terms = self.name(each), "strips" if each.level is Level.COLUMN else "blocks"
+            self.emit(f"{name}_at = {self.own_parts(each)} if {terms} > 1 else {self.pointer(each)}")
+            if each.level is Level.COLUMN:
+                self.emit(f"{name} = tl.full((ROWS, COLUMNS), 0.0, {carrier(each.dtype)})")
             else:
-                self.emit(f"i = tile + tl.arange(0, {size})", "mask = i < bound")
-            self.elements(stage)
-            self.emit(f"tile += {size}")
+                self.emit(f"{name}_at += block * matrices * height")
+        self.emit(f"VECTOR: tl.constexpr = COLUMNS if COLUMNS < {_VECTOR} else {_VECTOR}")
+        with self.if_aligned("width % VECTOR == 0"):
+            self.strips("width // VECTOR * VECTOR", "room // VECTOR * VECTOR")
+        with self.block("else:"):
+            self.strips("width", "room")
+        for each in self.line_sums():
+            if each.level is Level.COLUMN:
+                place = f"{self.name(each)}_at + ((strip * matrices + matrix) * width + left) + column"
+                self.emit(f"tl.store({place}, {self.name(each)}, mask=slots & (column < room))")
 
-    def sparse_walk(self, stage: Stage) -> None:
+    def strips(self, width: str, room: str) -> None:
+        self.emit("line = matrix * height + strip", "done = tl.full((), 0, tl.int32)")
+        with self.block("while done < longest:"):
+            self.emit("lines = done < length", f"mask = lines & (column < {room})", f"base = line * ({width}) + left")
+            self.elements()
+            self.emit("line += strips", "done += 1")
+
+    def make_keys(self) -> None:
+        with self.kernel("make_keys", {"entries": torch.int64, "keys": torch.int64}):
+            self.locate_entry()
+            self.fetch("ids", "id_count", "first_id", "limit")
+            self.emit(f"start = tl.program_id(1).to(tl.int64) * {FLAT_TILE}")
+            with self.block("while start < id_count:"):
+                self.emit(f"i = start + tl.arange(0, {FLAT_TILE})", f"start += tl.num_programs(1) * {FLAT_TILE}")
+                self.emit(f"line = tl.load({as_pointer('ids', torch.int64)} + i, mask=i < id_count)")
+                key = f"tl.where((line >= 0) & (line < limit), (member << {ID_BITS}) + line, member - {BAD_KEY})"
+                self.emit(f"tl.store(keys + first_id + i, {key}, mask=i < id_count)")
+
+    def add_duplicates(self) -> None:
+        """One level of the trees over long runs: a node adds its `BRANCHES` children, which lie `stride` keys apart.
+
+        The lowest nodes are stored, and higher ones replace their first child. Of `BRANCHES` keys in a row, at most
+        two have a node: one in a run that began before them, and one that begins a run. Each has a slot.
+        """
+        with self.kernel("add_duplicates", self.walk_arguments() | {"stride": None}, tiled=True):
+            self.locate_chunk()
+            self.locate_tile()
+            self.fetch("first_id", "id_count")
+            with self.block(f"if first_slot // 2 * {BRANCHES} < id_count:"):
+                self.emit(f"low = first_id + slot // 2 * {BRANCHES}", "begins = slot % 2 == 1")
+                self.find_run(f"tl.load(runs + tl.minimum(low + slot % 2 * {BRANCHES - 1}, first_id + id_count - 1))")
+                self.emit(f"rank = tl.where(begins, 0, (low - start + {BRANCHES - 1}) // {BRANCHES} * {BRANCHES})")
+                self.emit(f"due = (length > {BRANCHES}) & (begins == (start >= low)) & (rank < length)")
+                self.emit(f"due &= rank % (stride * {BRANCHES}) == 0", "mask = due & (column < room)")
+                self.emit(f"terms = tl.where(due, tl.minimum((length - rank + stride - 1) // stride, {BRANCHES}), 0)")
+                self.emit(f"gradient = tl.full((ROWS, COLUMNS), 0.0, {carrier(self.summed_dtype())})")
+                with self.block("if stride == 1:"):
+                    self.add_terms(self.given_row("rank + term", "term < terms"))
+                with self.block("else:"):
+                    self.add_terms(f"tl.load({self.node('rank + term * stride')}, mask=mask & (term < terms), other=0)")
+                self.emit(f"tl.store({self.node('rank')}, gradient, mask=mask)")
+
+    def find_run(self, run: str) -> None:
+        self.emit(f"run = starts + {run}", "start = tl.load(run)", "length = tl.load(run + 1) - start")
+
+    def node(self, rank: str) -> str:
+        """Pointers to the tree's node for the key of that rank in the run."""
+        slot = f"(start - first_id + {rank}) // {BRANCHES} * 2 + ({rank} == 0).to(tl.int64)"
+        return f"trees + ({self.entry('tree')} + left + ({slot}) * width) + column"
+
+    def given_row(self, rank: str, wanted: str) -> str:
+        """The gradient's values for the key of that rank in the run."""
         assert self.grad is not None
-        values, dtype = self.pointer_name(self.grad), self.summed_dtype()
-        self.emit(f"width = {self.field('width')}", f"blocks = (width + {BLOCK_SIZE - 1}) // {BLOCK_SIZE}")
-        self.emit(f"first = {self.field('first_chunk')}", "end = tl.load(ends + chunk)")
-        self.emit(f"line = (key - (tensor << {ID_BITS})) + tl.zeros((1, 1), tl.int64)", "lines = line >= 0")
-        self.emit("block = tl.full((), 0, tl.int64)")
-        with self.block("while block * COLUMNS < width:"):
-            self.emit(
-                "column = block * COLUMNS + tl.arange(0, COLUMNS)[None, :]",
-                "i = line * width + column",
-                "mask = column < width",
-            )
-            entry = f"tl.load({values} + (tl.load(order + chunk) - first) * width + column, mask=mask, other=0)"
-            self.emit(f"gradient = {self.convert(entry, self.grad.dtype, dtype)}", "link = chunk + 1")
-            with self.block("while link < end:"):
-                self.emit(f"links = link + tl.arange(0, {_DUPLICATES_TILE} // COLUMNS)[:, None]")
-                self.emit("positions = tl.load(order + links, mask=links < end, other=0) - first")
-                entries = f"tl.load({values} + positions * width + column, mask=mask & (links < end), other=0)"
-                self.emit(f"gradient += tl.sum({self.convert(entries, self.grad.dtype, dtype)}, 0, keep_dims=True)")
-                self.emit(f"link += {_DUPLICATES_TILE} // COLUMNS")
-            self.elements(stage)
-            self.emit("block += 1")
+        line = f"(tl.load(order + start + {rank}, mask={wanted}) - first_id)"
+        values = (
+            f"tl.load({self.pointer(self.grad)} + ({line} * width + left) + column, mask=mask & ({wanted}), other=0)"
+        )
+        return self.convert(values, self.grad.dtype, self.summed_dtype())
+
+    def add_terms(self, term: str) -> None:
+        self.emit("term = tl.full((), 0, tl.int32)", "most = tl.max(terms.to(tl.int32))")
+        with self.block("while term < most:"):
+            self.emit(f"gradient += {term}", "term += 1")
+
+    def sparse_walk(self) -> None:
+        """Each row of the tile takes a run. A long one's sum is at the root of its tree."""
+        self.fetch("first_id", "id_count")
+        self.emit("first_run = tl.load(runs + first_id)", "last_run = tl.load(runs + first_id + id_count - 1)")
+        with self.block("if first_run + first_slot <= last_run:"):
+            self.emit("lines = first_run + slot <= last_run", "mask = lines & (column < room)")
+            self.find_run("tl.minimum(first_run + slot, last_run)")
+            self.emit(f"gradient = tl.load({self.node('start * 0')}, mask=mask & (length > {BRANCHES}), other=0)")
+            self.emit(f"terms = tl.where(lines & (length <= {BRANCHES}), length, 0).to(tl.int32)")
+            self.add_terms(self.given_row("term", "term < terms"))
+            self.emit(f"line = tl.load(keys + start) - (member << {ID_BITS})", "base = line * width + left")
+            self.elements()
+
+    def is_tensors(self, value: Node) -> bool:
+        return value.level is Level.TENSOR
+
+    def is_fixed(self, value: Node) -> bool:
+        """Whether a value stays the same down a strip."""
+        return self.stage.domain is Level.ELEMENT and value.level in (Level.COLUMN, Level.MATRIX)
+
+    def is_known(self, value: Node) -> bool:
+        return self.is_tensors(value) or self.is_fixed(value)
+
+    def is_ready(self, value: Node) -> bool:
+        return self.is_known(value) or is_sweep_input(value)
 
     def place(self, operand: Node) -> tuple[str, str]:
         """The pointers to an operand's part of the tile, and their mask."""
-        index = {
-            Level.BLOCK: "line * blocks + block",
-            Level.ROW: "line",
-            Level.COLUMN: f"line // {self.field('height')} * bound + column",
-        }.get(operand.level, "i")
-        return f"{self.pointer_name(operand)} + ({index})", "lines" if operand.level in (
-            Level.BLOCK,
-            Level.ROW,
-        ) else "mask"
+        if operand.level is self.stage.domain:
+            offsets, mask = "base + column", "mask"
+        elif operand.level is Level.BLOCK:
+            offsets, mask = "(line * blocks + block)", "lines & (room > 0)"
+        elif operand.level is Level.COLUMN:
+            offsets, mask = "(matrix * width + left) + column", "slots & (column < room)"
+        else:
+            offsets, mask = ("matrix", "slots") if self.is_fixed(operand) else ("line", "lines")
+        return f"{self.pointer_name(operand)} + {offsets}", mask
 
-    def leaf(self, value: Node) -> str | None:
+    def access(self, function: str, operand: Node, values: Sequence[str], masked: bool) -> str:
+        pointers, mask = self.place(operand)
+        return f"{function}({', '.join([pointers, *values, *[f'mask={mask}'] * masked])})"
+
+    def leaf(self, value: Node, masked: bool = True) -> str | None:
         if value.op == "offset":
-            return "i.to(tl.int32)"
+            return "base.to(tl.int32) + column"
         if self.sparse and self.is_gradient(value):
             return "gradient"
-        return "tl.load({}, mask={}, other=0)".format(*self.place(value)) if value in self.layout.operands else None
+        return self.access("tl.load", value, (), masked) if value in self.operands else None
 
-    def elements(self, stage: Stage) -> None:
-        self.compute(self.sweep_roots(stage), lambda each: each.level is Level.TENSOR, self.leaf)
-        for target, value in stage.sweep_stores.items():
-            pointers, mask = self.place(target)
-            self.emit(f"tl.store({pointers}, {self.name(value)}, mask={mask})")
-        for each in stage.sums:
-            self.emit(f"{self.name(each)} += tl.sum(tl.where(mask, {self.name(each.args[0])}, 0.0))")
+    def elements(self, masked: bool = True) -> None:
+        stage = self.stage
+        # Loads come first, since the compiler moves none across the branches inside exact divisions.
+        loads = [each for each in walk(stage.sweep_roots, self.is_ready) if each in self.operands]
+        loads = [each for each in loads if not (self.sparse and each is self.grad)]
+        self.compute([*loads, *stage.sweep_roots], self.is_known, lambda each: self.leaf(each, masked))
+        self.emit(*(self.access("tl.store", to, [self.name(value)], masked) for to, value in stage.stores.items()))
+        for each, accumulator in self.accumulators.items():
+            self.emit(*accumulator.add(self.name(each.args[0]), "mask" if masked else None))
+        for each in self.line_sums():
+            name, term = self.name(each), self.name(each.args[0])
+            term = f"tl.where(mask, {term}{f' * {term}' * (each.op == 'square_sum')}, 0.0)"
+            if each.level is Level.COLUMN:
+                self.emit(f"{name} += {term}")
+            else:
+                self.emit(f"tl.store({name}_at + line, tl.sum({term}, 1, keep_dims=True), mask=lines)")
