@@ -10,7 +10,7 @@ from stepfuse.optimizers.adadelta import Adadelta
 from stepfuse.optimizers.adafactor import Adafactor
 from stepfuse.optimizers.adagrad import Adagrad
 from stepfuse.optimizers.rmsprop import RMSprop
-from stepfuse.stateless import step_lists
+from stepfuse.functional.lists import step_lists
 
 
 def adagrad(

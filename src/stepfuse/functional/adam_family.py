@@ -15,7 +15,7 @@ from stepfuse.optimizers.lamb import LAMB
 from stepfuse.optimizers.nadam import NAdam, check_variant
 from stepfuse.optimizers.radam import RAdam
 from stepfuse.optimizers.sparse_adam import SparseAdam
-from stepfuse.stateless import count_tensors, step_lists
+from stepfuse.functional.lists import count_tensors, step_lists
 
 
 def adam(
