@@ -17,7 +17,7 @@ from stepfuse.backends import choice  # noqa: E402
 from stepfuse.backends.eager import EagerRunner  # noqa: E402
 from stepfuse.backends.gpu.runner import GpuRunner  # noqa: E402
 from stepfuse.optimizers import newton_schulz  # noqa: E402
-from stepfuse.plan import engine  # noqa: E402
+from stepfuse.plan import borrowed  # noqa: E402
 
 pytest.register_assert_rewrite("harness")
 
@@ -49,11 +49,10 @@ def use_backend(monkeypatch):
     def use(name):
         forced = {"eager": (EagerRunner, "a test asked for it"), "triton": (GpuRunner, None)}.get(name)
         monkeypatch.setattr(choice, "backend_for", (lambda *_: forced) if forced else original)
-        engine.forget_plans()
+        borrowed._planners.clear()
         return "cuda" if name == "gpu" else "cpu"
 
-    yield use
-    engine.forget_plans()
+    return use
 
 
 @pytest.fixture(params=BACKENDS)

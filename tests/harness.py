@@ -12,6 +12,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from stepfuse.selection import select_where
+from stepfuse.update.gradient import scaler_inputs
+
 SHAPES = [(5, 67), (7,), (3, 4, 2, 5)]
 ROOT = Path(__file__).parent.parent
 # Relative to the largest value of a tensor: a few dozen roundings of each format.
@@ -59,6 +62,15 @@ def step_all(*optimizers, steps=1):
         grads = random_grads(params_of(optimizers[0]))
         for optimizer in optimizers:
             step(optimizer, [grad.clone() for grad in grads])
+
+
+def programs_of(optimizer):
+    """What a step with the present gradients would run, with or without a gradient for each parameter."""
+    runtime, selection = optimizer._runtime, select_where(optimizer, lambda _: True)
+    inputs = tuple(scaler_inputs(1.0, 0.0)) if optimizer.defaults.get("fused") else ()
+    surveys = runtime._survey(selection, inputs), runtime._survey(selection, inputs, gradient=lambda _: None)
+    recipes = [recipe for survey in surveys for recipe in survey.recipes]
+    return list(dict.fromkeys(each for recipe in recipes for each in recipe.update.programs.values()))
 
 
 def sparse_rows(param, ids):

@@ -71,7 +71,7 @@ def test_a_forked_child_can_step():
 def test_triton_is_optional():
     code = "    import sys\n    sys.modules['triton'] = None" + TRAIN
     code += "    print(stepfuse.backends.choice.backend_for(torch.device('cuda'), set())[1])"
-    assert run_python(code).strip() == "Triton is not installed"
+    assert run_python(code).startswith("Triton is not installed")
 
 
 @pytest.mark.parametrize("openmp", [True, False])

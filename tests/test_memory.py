@@ -5,7 +5,7 @@ import torch
 from torch.testing._internal.two_tensor import TwoTensor
 
 import stepfuse
-from stepfuse.backends.cpu.runner import SMALLEST_CHUNK
+from stepfuse.backends.cpu.job import SMALLEST_CHUNK
 
 from catalogue import every_case, only
 from harness import (

@@ -14,7 +14,6 @@ from torch.utils._pytree import tree_map_only
 
 from stepfuse.graph.rule import Count, Rule
 from stepfuse.options import OPTIONS
-from stepfuse.options import OPTIONS
 from stepfuse.plan.planner import Planner
 from stepfuse.plan.recipe import Recipe
 from stepfuse.runtime import Runtime
@@ -40,9 +39,8 @@ def portable(saved: StateDict, rule: Rule) -> StateDict:
                 state[name] = _CODED_MARK
         return state
 
-    groups = [{key: value for key, value in group.items() if not callable(value)} for group in saved["param_groups"]]
     states = {key: entry(state) if isinstance(state, dict) else state for key, state in saved["state"].items()}
-    return {"state": states, "param_groups": groups}
+    return {"state": states, "param_groups": saved["param_groups"]}
 
 
 def load(optimizer: torch.optim.Optimizer, saved: StateDict, runtime: Runtime) -> None:

@@ -21,8 +21,9 @@ from stepfuse.backward import BackwardHandle
 from stepfuse.graph.rule import Rule
 from stepfuse.inheritance import Reported, only_with_rule, past_namesakes, uncompiled, with_step_hooks
 from stepfuse.options import FLAGS, OPTIONS, FlagsAndOptions, check_agreement, check_options, dtype_of
-from stepfuse.runtime import Runtime, label_of
+from stepfuse.runtime import Runtime
 from stepfuse.saved_groups import from_saved, to_saved
+from stepfuse.selection import label_of
 from stepfuse.wrappers import zero_redundancy_peers
 
 __all__ = ["Optimizer", "register_optimizer_step_post_hook", "register_optimizer_step_pre_hook"]

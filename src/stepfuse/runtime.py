@@ -17,7 +17,6 @@ from stepfuse.graph.rule import Rule
 from stepfuse.plan.planner import Planner, Selection
 from stepfuse.plan.survey import Survey
 from stepfuse.selection import GradientScan, params_of, select_where
-from stepfuse.selection import label_of as label_of
 from stepfuse.tensors.meta import is_plain
 from stepfuse.update.gradient import FOUND_INF, GRAD_SCALE, GRAD_SQUARES, scaler_inputs
 from stepfuse.update.rule_builder import RuleBuilder

@@ -14,7 +14,7 @@ from stepfuse.optimizers.checks import check, check_non_negative
 from stepfuse.options import Options
 
 
-@rule(step=Count(), square_avg=NonNegative(), acc_delta=NonNegative())
+@rule(step=Count(), square_avg=NonNegative(flush="eps"), acc_delta=NonNegative(flush="eps"))
 def update(p: Value, g: Value, state: Any, hp: Any) -> Value:
     if hp.weight_decay:
         g = g + hp.weight_decay * p

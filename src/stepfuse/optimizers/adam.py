@@ -36,7 +36,12 @@ def corrected_root(v: Value, state: Any, hp: Any) -> Value:
     return sqrt(v) / sqrt(1 - hp.betas[1] ** state.step)
 
 
-@rule(step=Count(), exp_avg=Signed(), exp_avg_sq=NonNegative(), max_exp_avg_sq=NonNegative(optional=True))
+@rule(
+    step=Count(),
+    exp_avg=Signed(flush="eps"),
+    exp_avg_sq=NonNegative(flush="eps"),
+    max_exp_avg_sq=NonNegative(optional=True),
+)
 def update(p: Value, g: Value, state: Any, hp: Any) -> Value:
     p, g = with_weight_decay(p, g, hp)
     m, v = moments(g, state, hp)

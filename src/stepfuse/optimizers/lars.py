@@ -7,10 +7,10 @@ from typing import Any, Unpack
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from stepfuse.ops import Count, Signed, Value, norm, rule, where
+from stepfuse.ops import Value, norm, rule, where
 from stepfuse.optimizer import Optimizer
 from stepfuse.optimizers.checks import check, check_momentum, check_non_negative
-from stepfuse.optimizers.sgd import with_momentum
+from stepfuse.optimizers.sgd import MOMENTUM_STATE, with_momentum
 from stepfuse.options import FlagsAndOptions
 
 
@@ -20,7 +20,7 @@ def trust_ratio(p: Value, g: Value, d: Value, hp: Any) -> Value:
     return where(q < hp.lr, q / hp.lr, 1.0) if hp.trust_clip else q
 
 
-@rule(step=Count(optional=True), momentum_buffer=Signed(optional=True, dense=True))
+@rule(**MOMENTUM_STATE)
 def update(p: Value, g: Value, state: Any, hp: Any) -> Value:
     d = g + hp.weight_decay * p if hp.weight_decay else g
     if hp.adapt:

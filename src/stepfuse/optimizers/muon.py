@@ -27,7 +27,11 @@ _RATE_FACTORS = {
 }
 
 
-@rule({"use_muon": True, **_ADAMW}, momentum_buffer=Signed(), **{**adam.update.state, "step": Count(optional=True)})
+@rule(
+    {"use_muon": True, **_ADAMW},
+    momentum_buffer=Signed(flush="eps"),
+    **{**adam.update.state, "step": Count(only_if_read=True)},
+)
 def update(p: Value, g: Value, state: Any, hp: Any) -> Value:
     if not hp.use_muon:
         return adam.update.update(p, g, state, hp)

@@ -15,7 +15,7 @@ from stepfuse.optimizers.checks import check_betas, check_non_negative
 from stepfuse.options import Options
 
 
-@rule(step=Count(), exp_avg=Signed(), exp_avg_sq=NonNegative())
+@rule(step=Count(), exp_avg=Signed(flush="eps"), exp_avg_sq=NonNegative(flush="eps"))
 def update(p: Value, g: Value, state: Any, hp: Any) -> Value:
     (beta1, beta2), t = hp.betas, state.step
     p, g = with_weight_decay(p, g, hp)

@@ -17,9 +17,9 @@ from stepfuse.options import Options
 # The centred form subtracts two close averages, which narrow formats would turn into noise.
 @rule(
     step=Count(),
-    square_avg=NonNegative(exact="centered"),
-    momentum_buffer=Signed(optional=True),
-    grad_avg=Signed(optional=True, exact=True),
+    square_avg=NonNegative(exact="centered", flush="eps"),
+    momentum_buffer=Signed(optional=True, flush=True),
+    grad_avg=Signed(optional=True, exact=True, flush="eps"),
 )
 def update(p: Value, g: Value, state: Any, hp: Any) -> Value:
     if hp.weight_decay:

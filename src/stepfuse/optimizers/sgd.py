@@ -13,16 +13,20 @@ from stepfuse.optimizer import Optimizer
 from stepfuse.optimizers.checks import check_momentum, check_non_negative
 from stepfuse.options import Options
 
+# The count exists only under dampening, which spares the first step. Where dampening is turned on later, negative
+# zeros show that the buffer has not been used.
+MOMENTUM_STATE = dict(step=Count(optional=True), momentum_buffer=Signed(-0.0, optional=True, dense=True, flush=True))
+
 
 def with_momentum(d: Value, state: Any, hp: Any) -> Value:
     if not hp.momentum:
         return d
-    weight = where(state.step == 1, 1.0, 1 - hp.dampening) if hp.dampening else 1.0
+    weight = where((state.step == 1) & (state.momentum_buffer == 0), 1.0, 1 - hp.dampening) if hp.dampening else 1.0
     state.momentum_buffer = hp.momentum * state.momentum_buffer + weight * d
     return d + hp.momentum * state.momentum_buffer if hp.nesterov else state.momentum_buffer
 
 
-@rule(step=Count(optional=True), momentum_buffer=Signed(optional=True, dense=True))
+@rule(**MOMENTUM_STATE)
 def update(p: Value, g: Value, state: Any, hp: Any) -> Value:
     if hp.weight_decay:
         g = g + hp.weight_decay * p

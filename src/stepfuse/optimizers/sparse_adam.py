@@ -15,7 +15,9 @@ from stepfuse.optimizers.checks import check, check_betas, check_non_negative
 from stepfuse.options import Options
 
 
-@rule({"weight_decay": 0}, step=Count(saved_as_int=True), exp_avg=Signed(), exp_avg_sq=NonNegative())
+@rule(
+    {"weight_decay": 0}, step=Count(saved_as_int=True), exp_avg=Signed(flush="eps"), exp_avg_sq=NonNegative(flush="eps")
+)
 def update(p: Value, g: Value, state: Any, hp: Any) -> Value:
     (beta1, beta2), t = hp.betas, state.step
     if hp.weight_decay:
