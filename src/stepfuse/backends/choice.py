@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import warnings
+from functools import cache
 
 import torch
 
@@ -14,6 +16,12 @@ from stepfuse.backends.runner import Runner
 _KERNELS: dict[str, type[Runner]] = {"cpu": CpuRunner, "cuda": GpuRunner}
 
 
+@cache
+def _warn_once(obstacle: str) -> None:
+    message = f"stepfuse is using torch's operations, which are slower than its GPU kernels: {obstacle}"
+    warnings.warn(f"{message}. STEPFUSE_KERNELS=0 chooses them without this warning.", stacklevel=1)
+
+
 def backend_for(device: torch.device, dtypes: set[torch.dtype]) -> tuple[type[Runner], str | None]:
     """The back end for plain tensors, and the reason if it is not a fused one."""
     kernels = _KERNELS.get(device.type)
@@ -22,6 +30,8 @@ def backend_for(device: torch.device, dtypes: set[torch.dtype]) -> tuple[type[Ru
     if kernels is None:
         return EagerRunner, f"there are no kernels for {device.type} tensors"
     obstacle = kernels.obstacle(device, dtypes)
+    if obstacle and device.type == "cuda":
+        _warn_once(obstacle)
     return EagerRunner if obstacle else kernels, obstacle
 
 

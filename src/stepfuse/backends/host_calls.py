@@ -47,7 +47,7 @@ class _Calls:
 _calls_of = cache(_Calls)
 
 
-def _read(scalars: Sequence[Tensor]) -> list[float]:
+def read_scalars(scalars: Sequence[Tensor]) -> list[float]:
     if scalars[0].is_cpu:
         return list(map(Tensor.item, scalars))
     return torch.stack([each.detach().reshape(()) for each in scalars]).tolist()  # one wait for all
@@ -60,7 +60,7 @@ def call_results(program: Program, members: Sequence[Member], operands: Operands
         zip(
             [each.group for each in members],
             *([float(each.fact(name)) for each in members] for name in calls.facts),
-            *[_read(operands.tensors[at * count : (at + 1) * count]) for at in calls.slots],
+            *[read_scalars(operands.tensors[at * count : (at + 1) * count]) for at in calls.slots],
             strict=True,
         )
     )

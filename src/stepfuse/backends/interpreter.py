@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from ctypes import c_float
 from typing import Any
 
@@ -65,23 +65,29 @@ OPERATIONS: dict[str, Callable[..., Tensor]] = {
 }
 
 
-def compute(value: Node, args: list[Tensor]) -> Tensor:
+def _compute(value: Node, args: list[Tensor], widest: torch.dtype) -> Tensor:
+    dtype = widest if value.dtype is torch.float64 else value.dtype
     if value.op == "const":
-        return torch.tensor(value.attr, dtype=value.dtype, device="cpu")
+        return torch.tensor(value.attr, dtype=dtype, device="cpu")
     if value.op == "bitcast":
-        return args[0].view(value.dtype)
+        return args[0].view(dtype)
     if value.op == "cast":
-        wraps = value.dtype is torch.int32 and args[0].is_floating_point()
-        return (args[0].long() if wraps else args[0]).to(value.dtype)
+        wraps = dtype is torch.int32 and args[0].is_floating_point()
+        return (args[0].long() if wraps else args[0]).to(dtype)
     if value.op == "where":
         # Given a constant on the CPU, torch.where would wait for the device to take it.
         pairs = zip(value.args, args, strict=True)
-        args = [args[0].new_full((), arg.attr, dtype=arg.dtype) if arg.op == "const" else each for arg, each in pairs]
+        args = [args[0].new_full((), arg.attr, dtype=dtype) if arg.op == "const" else each for arg, each in pairs]
     return OPERATIONS[value.op](*args)
 
 
-def evaluate(roots: Sequence[Node], is_input: Callable[[Node], bool], fetch: Callable[[Node], Tensor]) -> list[Tensor]:
-    """The values of `roots`. Graph leaves other than constants count as inputs too."""
+def evaluate(
+    roots: Sequence[Node],
+    is_input: Callable[[Node], bool],
+    fetch: Callable[[Node], Tensor],
+    widest: torch.dtype = torch.float64,
+) -> list[Tensor]:
+    """The values of `roots`, with `widest` for float64. Graph leaves other than constants count as inputs too."""
 
     def is_leaf(value: Node) -> bool:
         return value.op != "const" and (not value.args or is_input(value))
@@ -93,7 +99,7 @@ def evaluate(roots: Sequence[Node], is_input: Callable[[Node], bool], fetch: Cal
         if is_leaf(value):
             known[value] = fetch(value)
             continue
-        known[value] = compute(value, [known[arg] for arg in value.args])
+        known[value] = _compute(value, [known[arg] for arg in value.args], widest)
         for arg in value.args:
             uses[arg] -= 1
             if not uses[arg]:
@@ -149,15 +155,26 @@ def _number_expression(value: Node, args: list[str]) -> str:
     return f"(({text}) + 0x80000000 & 0xFFFFFFFF) - 0x80000000" if wraps else text
 
 
-def number_function(roots: Sequence[Node], inputs: Sequence[Node]) -> Callable[[Sequence[float]], tuple[Any, ...]]:
-    """A function from the numbers of `inputs` to those of `roots`. All are per-tensor values."""
+def number_function(
+    roots: Sequence[Node], inputs: Sequence[Node], lists: Iterable[Node] = ()
+) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
+    """A function from the numbers of `inputs` to those of `roots`. All are per-tensor values.
+
+    The inputs in `lists` come as a list with a number for each tensor, and so does whatever depends on them.
+    """
+    listed = set(lists)
     names = {each: f"v{at}" for at, each in enumerate(inputs)}
     lines = [f"def function({', '.join(names.values())}):"]
     for value in walk(roots, names.__contains__):
         if value not in names:
-            lines.append(f"    v{len(names)} = {_number_expression(value, [names[arg] for arg in value.args])}")
+            text = _number_expression(value, [names[arg] for arg in value.args])
+            if looped := [names[arg] for arg in dict.fromkeys(value.args) if arg in listed]:
+                each = ", ".join(looped)
+                text = f"[({text}) for {each} in {f'zip({each})' if len(looped) > 1 else each}]"
+                listed.add(value)
+            lines.append(f"    v{len(names)} = {text}")
             names[value] = f"v{len(names)}"
-    lines.append(f"    return ({''.join(names[each] + ', ' for each in roots)})")
+    lines.append(f"    return ({''.join(names[root] + ', ' for root in roots)})")
     code = compile("\n".join(lines), "<stepfuse prologue>", "exec")
 
     def define(functions: dict[str, Any]) -> Callable[..., tuple[Any, ...]]:
@@ -167,11 +184,11 @@ def number_function(roots: Sequence[Node], inputs: Sequence[Node]) -> Callable[[
 
     fast, total = define(_FAST), define(_TOTAL)
 
-    def function(numbers: Sequence[float]) -> tuple[Any, ...]:
+    def function(numbers: Sequence[Any]) -> tuple[Any, ...]:
         try:
             return fast(*numbers)
         except (ArithmeticError, ValueError):
             with np.errstate(all="ignore"):
-                return tuple(np.asarray(each).item() for each in total(*map(np.float64, numbers)))
+                return tuple(np.asarray(each).tolist() for each in total(*map(np.float64, numbers)))
 
     return function

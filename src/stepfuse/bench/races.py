@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import inspect
 import math
+import os
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -179,6 +181,34 @@ def matrices() -> Iterator[Race]:
             yield Race(name, model, MODELS[model], contenders(name))
 
 
+def _without_kernels(contender: Contender, params: list[Tensor]) -> Step:
+    """The first step chooses the back end, so the switch is set for that one only, and costs the others nothing."""
+    with patch.dict(os.environ, STEPFUSE_KERNELS="0"):
+        step = contender(params)
+
+    def first() -> None:
+        with patch.dict(os.environ, STEPFUSE_KERNELS="0"):
+            step()
+        steps[0] = step
+
+    steps: list[Step] = [first]
+    return lambda: steps[0]()
+
+
+def eager() -> Iterator[Race]:
+    """The back end of torch operations against the mode that torch picks on a GPU."""
+    rows: list[tuple[str, torch.dtype, Sequence[str]]]
+    rows = [(name, dtype, USUAL_MODELS) for dtype in (torch.float32, torch.bfloat16) for name in IN_TORCH]
+    rows += [("AdamW", torch.float16, USUAL_MODELS)]
+    rows += [(name, torch.float32, ("LoRA", "256-wide blocks")) for name in ("Adafactor", "Muon")]
+    for name, dtype, models in rows:
+        every = contenders(name, **RULES[name][0] if name in RULES else {})
+        peer = "torch foreach" if "torch foreach" in every else "torch loop"
+        both: dict[str, Contender] = {OURS: partial(_without_kernels, every[OURS]), peer: every[peer]}
+        work = f"{str(dtype).removeprefix('torch.')} {name} without kernels"
+        yield from (Race(work, model, MODELS[model], both, dtype) for model in models)
+
+
 def quick() -> Iterator[Race]:
     yield from rules(("Adadelta", "NAdam", "AdamW", "SGD"), USUAL_MODELS[:3])
     yield from sparse([(1_000_000, 64)])
@@ -192,4 +222,5 @@ SUITES: dict[str, Callable[[], Iterator[Race]]] = {
     "update": whole_update,
     "precision": precision,
     "matrices": matrices,
+    "eager": eager,
 }

@@ -109,7 +109,7 @@ class _Part:
         self.values |= zip(
             roots, evaluate(roots, is_prologue_input, partial(self.per_tensor_input, shared)), strict=True
         )
-        active = stage.active and self.values[stage.active]
+        active = self.values[stage.active] if stage.active else None
         results = evaluate(stage.sweep_roots, is_sweep_input, self.sweep_input)
         for target, result in zip((*stage.reductions, *stage.stores), results, strict=True):
             if target.op == "load":

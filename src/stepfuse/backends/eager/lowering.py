@@ -1,0 +1,192 @@
+"""Rewriting a sweep in the operations that torch runs fast.
+
+Masks become ones and zeros, since `where` has no foreach form, and on a CPU costs as much as fifty additions.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import bfloat16, float32, int32
+
+from stepfuse.graph.nodes import Level, Node, joined_level, node
+from stepfuse.graph.stages import is_sweep_input
+from stepfuse.graph.values import Value, constant
+from stepfuse.graph.vocabulary import sign
+from stepfuse.storage.rounding import round_nearest
+
+COMMUTATIVE = frozenset({"add", "mul", "maximum", "minimum", "bit_and", "bit_or", "bit_xor"})
+_MIRRORED = {"lt": "gt", "le": "ge", "eq": "eq", "ne": "ne"}
+_PASS_NAN_ON = ("add", "sub", "mul", "div", "neg", "absolute", "sqrt", "flush")
+
+
+def is_scalar(value: Node) -> bool:
+    return value.level is Level.TENSOR
+
+
+def make(op: str, *operands: Node | float) -> Node:
+    """An operation on operands of one dtype. Unless all are scalars, the first is none, as torch's methods want."""
+    dtype = next(each.dtype for each in operands if isinstance(each, Node))
+    args = tuple(each if isinstance(each, Node) else constant(each, dtype) for each in operands)
+    level = joined_level(args)
+    if level is Level.TENSOR or not is_scalar(args[0]):
+        return node(op, args, dtype, level)
+    if op in COMMUTATIVE:
+        return make(op, args[1], args[0])
+    if op == "sub":
+        return make("add", make("neg", args[1]), args[0])
+    if op == "div":
+        return node(op, args, dtype, level)  # left to fusion, which may find a numerator for it
+    return make(op, expanded(args[0], args[1]), *args[1:])
+
+
+def expanded(value: Node, model: Node) -> Node:
+    return node("expand", (value, model), value.dtype, model.level)
+
+
+def converted(op: str, x: Node, dtype: torch.dtype) -> Node:
+    """A cast or a bitcast. One that undoes a lossless one is left out."""
+    if x.op == op and x.args[0].dtype is dtype and (op == "bitcast" or dtype.itemsize < x.dtype.itemsize):
+        return x.args[0]
+    return x if x.dtype is dtype else node(op, (x,), dtype, x.level)
+
+
+def finite(scalar: Node) -> Node:
+    return node("lt", (make("absolute", scalar), constant(math.inf, scalar.dtype)), torch.bool, Level.TENSOR)
+
+
+def _is_zero(value: Node) -> bool:
+    return value.op == "const" and value.attr == 0
+
+
+def _passes_nan_on(value: Node, source: Node) -> bool:
+    return value is source or (value.op in _PASS_NAN_ON and any(_passes_nan_on(arg, source) for arg in value.args))
+
+
+class Lowering:
+    """Args:
+    facts: the per-tensor conditions that the host has decided.
+    for_lists: use operations that have a foreach form, which comparisons and bit operations lack.
+    """
+
+    def __init__(self, facts: Mapping[Node, bool], for_lists: bool) -> None:
+        self._facts, self._for_lists = facts, for_lists
+        self._lowered: dict[Node, Node] = {}
+        self._finite: set[Node] = set()
+
+    def __call__(self, value: Node) -> Node:
+        if value not in self._lowered:
+            self._lowered[value] = value if is_sweep_input(value) or not value.args else self._lower(value)
+        return self._lowered[value]
+
+    def _lower(self, value: Node) -> Node:
+        op, dtype = value.op, value.dtype
+        if op == "where":
+            return self._idiom(value) or self._where(*value.args)
+        args = [self(arg) for arg in value.args]
+        if all(map(is_scalar, args)) and op != "block_max":
+            return node(op, tuple(args), dtype, Level.TENSOR)
+        if op == "flush" or (op == "block_max" and is_scalar(args[0])):
+            return args[0]
+        if op in _MIRRORED:
+            return self._compare(op, *args)
+        if op in ("cast", "bitcast"):
+            return (
+                self._compare("ne", args[0], constant(0, args[0].dtype))
+                if dtype is torch.bool
+                else converted(op, args[0], dtype)
+            )
+        if dtype is torch.bool:
+            first, second = sorted(args, key=is_scalar)
+            combine = {"bit_and": "mul", "bit_or": "maximum", "bit_xor": "sub"}[op]
+            mask = make(combine, first, converted("cast", second, first.dtype))
+            return make("absolute", mask) if op == "bit_xor" else mask
+        if op == "shift_right" and args[1].op == "const":  # torch's shift copies the sign
+            return (
+                make("bit_and", make("shift_signed", *args), (1 << 32 - args[1].attr) - 1) if args[1].attr else args[0]
+            )
+        return node(op, (args[0],), dtype, Level.BLOCK) if op == "block_max" else make(op, *args)
+
+    def _compare(self, op: str, a: Node, b: Node) -> Node:
+        if not self._for_lists:
+            return make(_MIRRORED[op], b, a) if is_scalar(a) else make(op, a, b)
+        if op == "ne":
+            return make("sub", 1, self._compare("eq", a, b))
+        mirrored = is_scalar(a)
+        x, y = (b, a) if mirrored else (a, b)
+        side = make("sign", x if _is_zero(y) else make("sub", x, y))  # zero for NaN
+        above = make("maximum", side, 0)
+        below = make("sub", above, side)
+        less, greater = (above, below) if mirrored else (below, above)
+        if op == "lt":
+            return less
+        mask = make("sub", 1, greater if op == "le" else make("absolute", side))
+        for each in (x, y):
+            if is_scalar(each):
+                mask = make("mul", mask, converted("cast", node("eq", (each, each), torch.bool, each.level), x.dtype))
+            else:
+                mask = make("mul", mask, make("sign", make("add", make("absolute", each), 1)))
+        return mask
+
+    def _idiom(self, value: Node) -> Node | None:
+        """The operation that a `where` spells out, if it is one that torch has."""
+        test, a, b = value.args
+        if test.op == "lt" and sign(Value(test.args[1])).node is value and not is_scalar(x := self(test.args[1])):
+            return make("sign", x)
+        if test.op == "ne" and test.args[0] is test.args[1] and not is_scalar(x := self(test.args[0])):
+            if x.dtype is float32 and round_nearest(Value(test.args[0]), bfloat16).node is value:
+                return converted("cast", converted("cast", x, bfloat16), float32)
+            if a.op == "const" and math.isnan(a.attr) and x.dtype is value.dtype:
+                return make("maximum", self(b), make("minimum", x, -math.inf))
+        keeps_nan = (
+            test.op == "bit_or"
+            and test.args[1].op == "ne"
+            and test.args[1].args in ((a, a), a.args * 2 if a.op == "cast" else ())
+        )
+        order = test.args[0] if keeps_nan else test
+        if order.op != "lt" or order.args not in ((a, b), (b, a)) or all(map(is_scalar, (self(a), self(b)))):
+            return None
+        op = "minimum" if order.args[0] is a else "maximum"
+        if keeps_nan or value.dtype is int32:
+            return make(op, self(a), self(b))
+        if b.op == "const" and not math.isnan(b.attr) and not self._for_lists:
+            return make(op, make("replace_nan", self(a), b), b)
+        return None
+
+    def _where(self, test: Node, *branches: Node) -> Node:
+        if test in self._facts:
+            return self(branches[not self._facts[test]])
+        mask, (a, b), dtype = self(test), map(self, branches), branches[0].dtype
+        if all(map(is_scalar, (mask, a, b))):
+            return node("where", (mask, a, b), dtype, Level.TENSOR)
+        if all(map(self._is_finite, (a, b))):
+            mask = converted("cast", mask, dtype)
+            terms = [
+                make("mul", share, each) for share, each in ((mask, a), (make("sub", 1, mask), b)) if not _is_zero(each)
+            ]
+            self._finite.add(
+                result := make("add", *terms) if len(terms) > 1 else make("mul", mask, a) if _is_zero(b) else terms[0]
+            )
+            return result
+        if (
+            self._for_lists
+            and _is_zero(a)
+            and test.op == "lt"
+            and any(_passes_nan_on(each, branches[1]) for each in test.args)
+        ):
+            # The limit is zero or infinite, and a NaN is never among what it should clear.
+            limit = make("sub", make("div", 1, converted("cast", mask, dtype)), 1)
+            return make("maximum", make("minimum", b, limit), make("neg", limit))
+        if dtype not in (float32, int32) or mask.dtype is torch.float64:
+            return node("select", (converted("cast", mask, dtype), a, b), dtype, joined_level((mask, a, b)))
+        # As integers, even infinities and NaN cancel exactly.
+        a, b = (converted("bitcast", each, int32) for each in (a, b))
+        if mask.dtype is float32 and not is_scalar(mask):
+            mask = make("minimum", converted("bitcast", mask, int32), 1)
+        mask = converted("cast", mask, int32)
+        return converted("bitcast", make("add", make("mul", make("sub", a, b), mask), b), dtype)
+
+    def _is_finite(self, value: Node) -> bool:
+        return value in self._finite or (is_scalar(value) and self._facts.get(finite(value), False))

@@ -1,0 +1,116 @@
+"""Compiling a stage: once for each way that its inputs come, and each outcome of its per-tensor conditions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stepfuse.backends.eager.dialects import ON_LISTS, ON_ONE_TENSOR
+from stepfuse.backends.eager.fusion import Fusion
+from stepfuse.backends.eager.listing import Listing
+from stepfuse.backends.eager.lowering import Lowering, expanded, finite, is_scalar
+from stepfuse.backends.eager.prologue import Prologue, dependents, inputs_of
+from stepfuse.graph.nodes import Level, Node, node, walk
+from stepfuse.graph.stages import Program, is_sweep_input
+from stepfuse.graph.values import constant
+
+_ALWAYS = constant(True, torch.bool)
+
+
+class StageCode:
+    """What the host decides before a stage, and the sweep for each outcome."""
+
+    def __init__(self, program: Program, index: int, types: tuple[type, ...]) -> None:
+        self.program, self.stage, self.types = program, program.stages[index], types
+        self.inputs, stage = inputs_of(program), self.stage
+        nodes = walk([*stage.sweep_roots, *(each for each in stage.stores if each.op == "load")], is_sweep_input)
+        swept = [each for each in nodes if not is_scalar(each)]
+        self.dtype = torch.float64 if any(each.dtype is torch.float64 for each in swept) else torch.float32
+        self.levels = {each.level for each in (*swept, *stage.reductions)} - {Level.TENSOR}
+        # Formats work on bits, which no foreach function does.
+        self.on_lists = all(each.dtype in (self.dtype, torch.bool) for each in swept)
+
+        wheres = [each for each in swept if each.op == "where"]
+        conditions = [each.args[0] for each in wheres if is_scalar(each.args[0])]
+        if self.on_lists:
+            masked = (each for each in wheres if not is_scalar(each.args[0]))
+            conditions += [finite(arg) for each in masked for arg in each.args[1:] if is_scalar(arg)]
+        needed = [stage.active or _ALWAYS, *stage.scalar_stores.values()]
+        on_device = dependents([*needed, *conditions], self.inputs, types, (Tensor, tuple))
+        # Counts live on the host, so it must know whatever decides about them.
+        self.waits = any(each in on_device for each in needed)
+        self.conditions = [needed[0], *(each for each in dict.fromkeys(conditions) if each not in on_device)]
+        self.decide = None if self.waits else Prologue(self.conditions, self.inputs, types, self.dtype).host
+
+
+class Sweep:
+    """A stage's operations, given the outcome of its conditions.
+
+    On lists, it makes its stores itself. On one tensor, which may be a copy of several, it returns them.
+    """
+
+    def __init__(self, code: StageCode, outcome: tuple[bool, ...]) -> None:
+        stage, self.on_lists, self.levels = code.stage, code.on_lists, code.levels
+        self.model = next(each for each in code.program.slots if each.level is Level.ELEMENT)
+        lower = Lowering(dict(zip(code.conditions, outcome, strict=True)), self.on_lists)
+        targets = (*stage.reductions, *stage.stores)
+        lowered = {
+            target: self._root(target, root, lower(root))
+            for target, root in zip(targets, stage.sweep_roots, strict=True)
+        }
+        lowered = {target: value for target, value in lowered.items() if value is not target}
+        stored = [each for each in lowered if each.op == "load" and self.on_lists]
+        self.results = [each for each in lowered if each not in stored]
+
+        def is_number(value: Node) -> bool:
+            return not dependents(
+                [value], code.inputs, code.types, (Tensor, tuple) if self.on_lists else (Tensor, tuple, list)
+            )
+
+        fuse = Fusion(list(lowered.values()), {lowered[each]: each for each in stored}, is_number)
+        functions = ON_LISTS if self.on_lists else ON_ONE_TENSOR
+        results = [fuse(lowered[each]) for each in self.results]
+        self.listing = Listing({each: fuse(lowered[each]) for each in stored}, results, functions)
+        namespace: dict[str, Any] = {"torch": torch, **functions}
+        exec(compile(self.listing.text, "<stepfuse sweep>", "exec"), namespace)
+        self.function: Callable[..., list[Any]] = namespace.pop("sweep")
+
+        self.scalar_slots, scalars = list(stage.scalar_stores), [each for each, _ in self.listing.scalars]
+        self.prologue = Prologue([*scalars, *stage.scalar_stores.values()], code.inputs, code.types, code.dtype)
+        wrapped = [(at, each) for at, (each, as_tensor) in enumerate(self.listing.scalars) if as_tensor]
+        self._wrapped = [(at, each.dtype) for at, each in wrapped if each.op != "const"]
+        with torch.inference_mode(False):
+            self._constants = [(at, host_scalar(each.attr, each.dtype)) for at, each in wrapped if each.op == "const"]
+
+    def _root(self, target: Node, original: Node, value: Node) -> Node:
+        """The value in the form in which it is stored or reduced."""
+        is_store = target.op == "load"
+        if is_store and value.op == "cast" and not is_scalar(value):
+            value = value.args[0]  # the copy converts
+        if value.level is not (target if is_store else original).level and (is_scalar(value) or not is_store):
+            leaves = [each for each in walk([original], is_sweep_input) if is_sweep_input(each) or each.op == "load"]
+            model = next((each for each in leaves if each.level is original.level), self.model)
+            return expanded(value, target if is_store else model)
+        # Another store may be about to overwrite what this one takes.
+        overwritten = is_store and not self.on_lists and value.op == "load" and value is not target
+        return node("clone", (value,), value.dtype, value.level) if overwritten else value
+
+    def wrap(self, scalars: list[Any]) -> None:
+        """On a CPU, make tensors of those numbers that torch would otherwise convert for each operand."""
+        for at, tensor in self._constants:
+            scalars[at] = tensor
+        for at, dtype in self._wrapped:
+            if type(scalars[at]) in (float, int):
+                scalars[at] = host_scalar(scalars[at], dtype)
+
+
+def host_scalar(number: float, dtype: torch.dtype) -> Tensor:
+    return torch.scalar_tensor(number, dtype=dtype, device=_HOST)
+
+
+_HOST = torch.device("cpu")
+stage_code, sweep_for = cache(StageCode), cache(Sweep)

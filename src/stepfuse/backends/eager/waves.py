@@ -1,0 +1,178 @@
+"""Dividing a sweep into waves, which bounds its temporaries and keeps them in a CPU's cache."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from stepfuse.backends.eager.operands import offsets_like
+from stepfuse.backends.eager.prologue import Scalar
+from stepfuse.backends.eager.sweeps import Sweep
+from stepfuse.backends.interpreter import from_blocks, to_blocks
+from stepfuse.graph.nodes import Level, Node
+
+# Elements of a wave for each thread of a CPU. Formats have more temporaries to keep in its cache.
+_ON_LISTS_PER_THREAD, _ON_ONE_TENSOR_PER_THREAD = 1 << 17, 1 << 16
+# With fewer elements than this, a device would spend its time on launches.
+_SMALLEST_DEVICE_WAVE = 1 << 20
+# torch's own foreach steps have up to this many.
+_FREE_TEMPORARIES = 2
+
+
+class Wave(NamedTuple):
+    """Some whole tensors, by their index, or a range of one tensor's elements."""
+
+    members: Sequence[int]
+    elements: range | None = None
+
+
+@lru_cache(maxsize=32)
+def _divide(sizes: tuple[int, ...], limit: int, units: tuple[int, ...] | int | None) -> list[Wave]:
+    """Tensors above the limit are cut at multiples of their unit, if they have one."""
+    waves, members, filled = [], list[int](), 0
+    for at, size in enumerate(sizes):
+        if size > limit and units:
+            unit = units if isinstance(units, int) else units[at]
+            length = -(-size // (-(-size // limit) * unit)) * unit
+            waves += [Wave([at], range(start, min(start + length, size))) for start in range(0, size, length)]
+            continue
+        if members and filled + size > limit:
+            waves.append(Wave(members))
+            members, filled = [], 0
+        members.append(at)
+        filled += size
+    return [*waves, Wave(members)] if members else waves
+
+
+def waves_of(sweep: Sweep, sizes: tuple[int, ...], widths: tuple[int, ...], for_cache: bool) -> list[Wave]:
+    temporaries = sweep.listing.temporaries
+    if for_cache and (temporaries or sweep.listing.calls != 1):
+        limit = torch.get_num_threads() * (_ON_LISTS_PER_THREAD if sweep.on_lists else _ON_ONE_TENSOR_PER_THREAD)
+    elif not sweep.on_lists:
+        # Four-byte temporaries and copies, in no more memory than one two-byte temporary of every tensor takes.
+        limit = max(sum(sizes) // (2 * (temporaries + len(sweep.listing.tensors))), _SMALLEST_DEVICE_WAVE)
+    elif temporaries > _FREE_TEMPORARIES:
+        share = -(-len(sizes) // temporaries)
+        return [Wave(range(start, min(start + share, len(sizes)))) for start in range(0, len(sizes), share)]
+    else:
+        return [Wave(range(len(sizes)))]
+    # The host adds up the sums of a tensor's parts, but only on a CPU does it see them.
+    cuts = all(each.op == "load" or (for_cache and each.level is Level.TENSOR) for each in sweep.results)
+    units = (
+        None
+        if not cuts or sweep.levels - {Level.ELEMENT, Level.BLOCK}
+        else widths
+        if Level.BLOCK in sweep.levels
+        else 16
+    )
+    return _divide(sizes, limit, units)
+
+
+def _in_memory_order(tensor: Tensor, elements: range) -> Tensor:
+    return tensor.as_strided((len(elements),), (1,), tensor.storage_offset() + elements.start)
+
+
+def _part(wave: Wave, tensors: list[Tensor]) -> list[Tensor]:
+    if wave.elements:
+        return [_in_memory_order(tensors[wave.members[0]], wave.elements)]
+    return tensors if len(wave.members) == len(tensors) else [tensors[at] for at in wave.members]
+
+
+def run_on_lists(sweep: Sweep, wave: Wave, operands: dict[Node, list[Tensor]], scalars: Sequence[Scalar]) -> list[Any]:
+    """For each of the sweep's results, a tensor for each member of the wave."""
+    members = wave.members
+    return sweep.function(
+        *[_part(wave, operands[each]) for each in sweep.listing.tensors],
+        *[
+            [each] * len(members)
+            if isinstance(each, Tensor)
+            else [each[at] for at in members]
+            if type(each) in (list, tuple)
+            else each
+            for each in scalars
+        ],
+    )
+
+
+class Packer:
+    """Runs a sweep that has no foreach form: on a flat copy of a wave, or on each tensor if their shapes matter."""
+
+    def __init__(self, sweep: Sweep, operands: dict[Node, list[Tensor]], scalars: Sequence[Scalar]) -> None:
+        self._sweep, self._operands, self._scalars = sweep, operands, scalars
+        self._models = operands[sweep.model]
+        self._device = self._models[0].device
+        self._ramp: Tensor | None = None
+
+    def run(self, wave: Wave) -> list[Any]:
+        """As `run_on_lists`. Stores are made here."""
+        if self._sweep.levels <= {Level.ELEMENT}:
+            return self._run_flat(wave)
+        return list(zip(*(self._run_shaped(at, wave.elements) for at in wave.members), strict=True))
+
+    def _scalars_for(self, members: Sequence[int], sizes: Sequence[int]) -> list[Any]:
+        """Those that differ between members are spread over their elements."""
+        scalars = list(self._scalars)
+        for index, ((value, _), scalar) in enumerate(zip(self._sweep.listing.scalars, scalars, strict=True)):
+            if type(scalar) in (list, tuple):
+                flat = torch.empty(sum(sizes) if len(members) > 1 else (), dtype=value.dtype, device=self._device)
+                for at, part in zip(members, flat.split_with_sizes(sizes) if flat.dim() else [flat], strict=True):
+                    part.fill_(scalar[at])
+                scalars[index] = flat
+        return scalars
+
+    def _offsets(self, sizes: Sequence[int], start: int) -> Tensor:
+        if self._ramp is None or len(self._ramp) < max(sizes):
+            self._ramp = torch.arange(max(sizes), dtype=torch.int32, device=self._device)
+        ramps = {size: self._ramp[:size] for size in set(sizes)}
+        return (
+            torch.cat([ramps[size] for size in sizes])
+            if len(sizes) > 1
+            else ramps[sizes[0]] + ((start + 2**31) % 2**32 - 2**31)
+        )
+
+    def _run_flat(self, wave: Wave) -> list[Any]:
+        sweep, models = self._sweep, _part(wave, self._models)
+        sizes = list(map(Tensor.numel, models))
+        parts = {value: _part(wave, tensors) for value, tensors in self._operands.items()}
+        if 0 in sizes or not all(map(Tensor.is_contiguous, models)):
+            parts = {value: list(map(_in_memory_order, tensors, map(range, sizes))) for value, tensors in parts.items()}
+        start = wave.elements.start if wave.elements else 0
+        inputs = [
+            self._offsets(sizes, start) if each.op == "offset" else _flatten(parts[each])
+            for each in sweep.listing.tensors
+        ]
+        results: list[Any] = sweep.function(*inputs, *self._scalars_for(wave.members, sizes))
+        for at, (target, flat) in enumerate(zip(sweep.results, results, strict=True)):
+            if target.op != "load":
+                results[at] = list(map(Tensor.view_as, flat.split_with_sizes(sizes), models))
+            elif wave.elements:
+                parts[target][0].copy_(flat)
+            else:
+                torch._foreach_copy_(parts[target], _unflatten(flat.type(target.dtype), parts[target]))
+        return results
+
+    def _run_shaped(self, at: int, elements: range | None) -> list[Any]:
+        sweep, width = self._sweep, self._models[at].shape[1:].numel()
+        rows = slice(elements.start // width, elements.stop // width) if elements else ...
+        parts = {value: tensors[at][rows] for value, tensors in self._operands.items()}
+        model = parts[sweep.model]
+
+        def fetch(value: Node) -> Tensor:
+            if value.op == "offset":
+                return offsets_like(model, elements.start if elements else 0)
+            return from_blocks(parts[value], model.shape) if value.level is Level.BLOCK else parts[value]
+
+        results = sweep.function(*map(fetch, sweep.listing.tensors), *self._scalars_for([at], ()))
+        for target, result in zip(sweep.results, results, strict=True):
+            if target.op == "load":
+                parts[target].copy_(
+                    to_blocks(result.expand(model.shape))[..., 0] if target.level is Level.BLOCK else result
+                )
+        return results
+
+
+_flatten, _unflatten = torch._C._nn.flatten_dense_tensors, torch._C._nn.unflatten_dense_tensors
