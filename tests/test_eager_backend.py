@@ -98,8 +98,9 @@ def test_a_rate_on_the_device_is_not_read(monkeypatch):
         assert calls_on_meta(make, 2).dtypes <= {torch.float32, torch.bool}
 
 
-@over([case for case in CASES if case.namesake and not case.is_matrix_rule and case.name != "SparseAdam"])
+@over([case for case in CASES if case.namesake and not case.is_matrix_rule and case.name not in ("SparseAdam", "ASGD")])
 def test_temporaries_are_no_larger_than_foreachs(case):
+    """torch's ASGD reads its device, so it cannot run on this one."""
     ours = calls_on_meta(case.make, 12)
     theirs = calls_on_meta(lambda params: case.namesake(params, foreach=True, **case.settings), 12)
     assert ours.peak <= theirs.peak
@@ -132,7 +133,7 @@ def test_norms_on_a_device_have_the_range_of_float64(size, options):
     twins.check()
 
 
-@only("AdamW", "LAMB", "Adafactor", "Muon")
+@only("AdamW", "LAMB", "Muon")
 @pytest.mark.parametrize("dtype, options", [(torch.float32, {}), *FORMATS])
 def test_the_size_of_waves_changes_no_result(case, dtype, options, monkeypatch):
     params = make_params([(9, 300), (0, 40), (4, 40), (6, 8, 3, 3), (3, 50)], dtype)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -65,7 +66,17 @@ def _on_lists(suffix: str) -> dict[str, Callable[..., Any]]:
     add = functions["add" + suffix]
 
     def add_scaled(x: list[Tensor], y: list[Tensor], scale: float | list[float]) -> Any:
-        return add(x, torch._foreach_mul(y, scale)) if isinstance(scale, list) else add(x, y, alpha=scale)
+        if not isinstance(scale, list):
+            return add(x, y, alpha=scale)
+        # `alpha` takes no list, and multiplying first would round differently than for equal scales.
+        alike, results = defaultdict(list), dict[int, Tensor]()
+        for at, each in enumerate(scale):
+            alike[each].append(at)
+        for each, places in alike.items():
+            results |= zip(
+                places, add([x[at] for at in places], [y[at] for at in places], alpha=each) or (), strict=False
+            )
+        return [results[at] for at in sorted(results)]
 
     return functions | {"add_scaled" + suffix: add_scaled}
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from stepfuse.backends.eager.lowering import COMMUTATIVE, is_scalar
-from stepfuse.graph.nodes import Node, walk
+from stepfuse.graph.nodes import Level, Node, walk
 from stepfuse.graph.stages import is_sweep_input
 
 # torch turns a number into a tensor for each call of these, which takes longer than a small tensor's arithmetic.
@@ -34,7 +34,7 @@ class Listing:
         self.tensors = [each for each in nodes if _is_input(each) and not is_scalar(each)]
         # Each scalar, and whether its operation would rather have it as a tensor.
         self.scalars: list[tuple[Node, bool]] = []
-        self.temporaries = 0  # the most that are alive at once
+        self.temporaries = 0  # the most of full size that are alive at once
         self._functions, self._lines = functions, list[str]()
         self._names = {each: f"x{at}" for at, each in enumerate(self.tensors)}
         self._kept, self._owned = set(map(_memory_of, roots)), set[Node]()
@@ -73,7 +73,7 @@ class Listing:
     def _emit(self, value: Node) -> None:
         if value in self._names or is_scalar(value):
             return
-        for arg in value.args:
+        for arg in sorted(value.args, key=self._towards.__contains__):  # a slot is changed as late as can be
             self._emit(arg)
         homes = [arg for arg in self._overwritable(value) if self._inside.get(arg, arg) is self._towards.get(value)]
         if homes and value not in self._hurried:
@@ -106,7 +106,9 @@ class Listing:
             self._inside[value] = self._towards[value]
         elif value.op != "bitcast":
             self._owned.add(value)
-        self.temporaries = max(self.temporaries, len(self._owned))
+        self.temporaries = max(
+            self.temporaries, sum(each.level in (Level.ELEMENT, Level.BLOCK) for each in self._owned)
+        )
         for each in filter(self._owned.__contains__, dead):
             self._owned.remove(each)
             names = dict.fromkeys(name for other, name in self._names.items() if _memory_of(other) is each)

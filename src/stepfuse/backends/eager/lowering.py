@@ -19,7 +19,6 @@ from stepfuse.storage.rounding import round_nearest
 
 COMMUTATIVE = frozenset({"add", "mul", "maximum", "minimum", "bit_and", "bit_or", "bit_xor"})
 _MIRRORED = {"lt": "gt", "le": "ge", "eq": "eq", "ne": "ne"}
-_PASS_NAN_ON = ("add", "sub", "mul", "div", "neg", "absolute", "sqrt", "flush")
 
 
 def is_scalar(value: Node) -> bool:
@@ -61,8 +60,11 @@ def _is_zero(value: Node) -> bool:
     return value.op == "const" and value.attr == 0
 
 
-def _passes_nan_on(value: Node, source: Node) -> bool:
-    return value is source or (value.op in _PASS_NAN_ON and any(_passes_nan_on(arg, source) for arg in value.args))
+def _loses_sign(value: Node, source: Node) -> bool:
+    """Whether a value is zero or NaN wherever `source` is NaN."""
+    return value is source or (
+        value.op in ("mul", "neg", "sign") and any(_loses_sign(arg, source) for arg in value.args)
+    )
 
 
 class Lowering:
@@ -85,6 +87,11 @@ class Lowering:
         op, dtype = value.op, value.dtype
         if op == "where":
             return self._idiom(value) or self._where(*value.args)
+        if op in ("bit_and", "bit_or"):
+            for decided, other in (value.args, value.args[::-1]):
+                if decided in self._facts:
+                    truth = self._facts[decided]
+                    return constant(truth, dtype) if truth == (op == "bit_or") else self(other)
         args = [self(arg) for arg in value.args]
         if all(map(is_scalar, args)) and op != "block_max":
             return node(op, tuple(args), dtype, Level.TENSOR)
@@ -122,6 +129,9 @@ class Lowering:
         less, greater = (above, below) if mirrored else (below, above)
         if op == "lt":
             return less
+        if op == "eq" and _is_zero(y):
+            distance = make("floor", make("neg", make("absolute", x)))
+            return make("sign", make("maximum", make("add", distance, 1), 0))
         mask = make("sub", 1, greater if op == "le" else make("absolute", side))
         for each in (x, y):
             if is_scalar(each):
@@ -156,12 +166,13 @@ class Lowering:
         return None
 
     def _where(self, test: Node, *branches: Node) -> Node:
-        if test in self._facts:
-            return self(branches[not self._facts[test]])
-        mask, (a, b), dtype = self(test), map(self, branches), branches[0].dtype
+        mask = self(test)
+        if mask in self._facts or mask.op == "const":
+            return self(branches[not self._facts.get(mask, mask.attr)])
+        (a, b), dtype = map(self, branches), branches[0].dtype
         if all(map(is_scalar, (mask, a, b))):
             return node("where", (mask, a, b), dtype, Level.TENSOR)
-        if all(map(self._is_finite, (a, b))):
+        if self._for_lists and all(map(self._is_finite, (a, b))):
             mask = converted("cast", mask, dtype)
             terms = [
                 make("mul", share, each) for share, each in ((mask, a), (make("sub", 1, mask), b)) if not _is_zero(each)
@@ -170,12 +181,8 @@ class Lowering:
                 result := make("add", *terms) if len(terms) > 1 else make("mul", mask, a) if _is_zero(b) else terms[0]
             )
             return result
-        if (
-            self._for_lists
-            and _is_zero(a)
-            and test.op == "lt"
-            and any(_passes_nan_on(each, branches[1]) for each in test.args)
-        ):
+        compared = [self(each) for each in test.args] if test.op == "lt" and self._for_lists else []
+        if _is_zero(a) and any(map(_is_zero, compared)) and any(_loses_sign(each, b) for each in compared):
             # The limit is zero or infinite, and a NaN is never among what it should clear.
             limit = make("sub", make("div", 1, converted("cast", mask, dtype)), 1)
             return make("maximum", make("minimum", b, limit), make("neg", limit))

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from stepfuse.backends.eager.lowering import converted
 from stepfuse.backends.interpreter import evaluate, number_function
-from stepfuse.graph.nodes import Level, Node, walk
+from stepfuse.graph.nodes import Node, walk
 from stepfuse.graph.stages import Program, is_prologue_input
 
 # A number for all tensors or a list with one for each, or the same on the device: a 0-dim tensor or a tuple of them.
@@ -39,14 +39,13 @@ class Prologue:
         self, roots: Sequence[Node], inputs: Sequence[Node], types: Sequence[type], dtype: torch.dtype
     ) -> None:
         self._roots, self._inputs, self._dtype = roots, inputs, dtype
-        self._on_device = dependents(roots, inputs, types, (Tensor, tuple))
+        self._on_device = dependents(roots, inputs, inputs_typed(inputs, types, Tensor, tuple))
         # The host computes as much as it can, in float64, and the device gets that rounded.
         handed = [arg for each in self._on_device if each not in inputs for arg in each.args]
         self._handed = [each for each in dict.fromkeys(handed) if each not in self._on_device and each.op != "const"]
         self._on_host = [each for each in roots if each not in self._on_device]
         rounded = [converted("cast", each, dtype) if each.dtype is torch.float64 else each for each in self._handed]
-        lists = [each for each, kind in zip(inputs, types, strict=True) if kind is list]
-        self.host = number_function([*self._on_host, *rounded], inputs, lists)
+        self.host = number_function([*self._on_host, *rounded], inputs, inputs_typed(inputs, types, list))
 
     def __call__(self, inputs: Sequence[Scalar], device: torch.device) -> Sequence[Scalar]:
         if not self._on_device:
@@ -83,13 +82,14 @@ def _is_given(given: dict[Node, Scalar], value: Node) -> bool:
     return value in given or (value.op == "sqrt" and value.args[0].op == "square_sum")
 
 
-def dependents(
-    roots: Sequence[Node], inputs: Sequence[Node], types: Sequence[type], among: tuple[type, ...]
-) -> dict[Node, None]:
-    """The per-tensor values under `roots` that depend on an input of one of these types."""
-    sources = {each for each, kind in zip(inputs, types, strict=True) if issubclass(kind, among)}
+def inputs_typed(inputs: Sequence[Node], types: Sequence[type], *among: type) -> list[Node]:
+    return [each for each, kind in zip(inputs, types, strict=True) if issubclass(kind, among)]
+
+
+def dependents(roots: Sequence[Node], inputs: Sequence[Node], sources: Sequence[Node]) -> dict[Node, None]:
+    """The per-tensor values under `roots` that depend on `sources`, which are some of the inputs."""
     found: dict[Node, None] = {}
     for each in walk(roots, inputs.__contains__):
-        if each in sources if each in inputs else each.level is Level.TENSOR and any(arg in found for arg in each.args):
+        if each in sources or (each not in inputs and any(arg in found for arg in each.args)):
             found[each] = None
     return found

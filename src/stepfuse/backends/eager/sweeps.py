@@ -13,7 +13,7 @@ from stepfuse.backends.eager.dialects import ON_LISTS, ON_ONE_TENSOR
 from stepfuse.backends.eager.fusion import Fusion
 from stepfuse.backends.eager.listing import Listing
 from stepfuse.backends.eager.lowering import Lowering, expanded, finite, is_scalar
-from stepfuse.backends.eager.prologue import Prologue, dependents, inputs_of
+from stepfuse.backends.eager.prologue import Prologue, dependents, inputs_of, inputs_typed
 from stepfuse.graph.nodes import Level, Node, node, walk
 from stepfuse.graph.stages import Program, is_sweep_input
 from stepfuse.graph.values import constant
@@ -27,6 +27,7 @@ class StageCode:
     def __init__(self, program: Program, index: int, types: tuple[type, ...]) -> None:
         self.program, self.stage, self.types = program, program.stages[index], types
         self.inputs, stage = inputs_of(program), self.stage
+        self.device_inputs = inputs_typed(self.inputs, types, Tensor, tuple)
         nodes = walk([*stage.sweep_roots, *(each for each in stage.stores if each.op == "load")], is_sweep_input)
         swept = [each for each in nodes if not is_scalar(each)]
         self.dtype = torch.float64 if any(each.dtype is torch.float64 for each in swept) else torch.float32
@@ -34,13 +35,13 @@ class StageCode:
         # Formats work on bits, which no foreach function does.
         self.on_lists = all(each.dtype in (self.dtype, torch.bool) for each in swept)
 
-        wheres = [each for each in swept if each.op == "where"]
-        conditions = [each.args[0] for each in wheres if is_scalar(each.args[0])]
+        tested = (arg for each in swept if each.op in ("where", "bit_and", "bit_or") for arg in each.args)
+        conditions = [each for each in tested if is_scalar(each) and each.dtype is torch.bool]
         if self.on_lists:
-            masked = (each for each in wheres if not is_scalar(each.args[0]))
+            masked = (each for each in swept if each.op == "where" and not is_scalar(each.args[0]))
             conditions += [finite(arg) for each in masked for arg in each.args[1:] if is_scalar(arg)]
         needed = [stage.active or _ALWAYS, *stage.scalar_stores.values()]
-        on_device = dependents([*needed, *conditions], self.inputs, types, (Tensor, tuple))
+        on_device = dependents([*needed, *conditions], self.inputs, self.device_inputs)
         # Counts live on the host, so it must know whatever decides about them.
         self.waits = any(each in on_device for each in needed)
         self.conditions = [needed[0], *(each for each in dict.fromkeys(conditions) if each not in on_device)]
@@ -66,21 +67,25 @@ class Sweep:
         stored = [each for each in lowered if each.op == "load" and self.on_lists]
         self.results = [each for each in lowered if each not in stored]
 
+        # Fusion changes the rounding, so it must not depend on whether the members of this batch happen to agree.
+        differing = [] if self.on_lists else [each for each in code.inputs if each.op not in ("number", "shared")]
+
         def is_number(value: Node) -> bool:
-            return not dependents(
-                [value], code.inputs, code.types, (Tensor, tuple) if self.on_lists else (Tensor, tuple, list)
-            )
+            return not dependents([value], code.inputs, [*code.device_inputs, *differing])
 
         fuse = Fusion(list(lowered.values()), {lowered[each]: each for each in stored}, is_number)
         functions = ON_LISTS if self.on_lists else ON_ONE_TENSOR
         results = [fuse(lowered[each]) for each in self.results]
         self.listing = Listing({each: fuse(lowered[each]) for each in stored}, results, functions)
+        touched = (self.model, *self.listing.tensors, *(each for each in self.results if each.op == "load"))
+        self.operands = [each for each in dict.fromkeys(touched) if each.op != "offset"]
         namespace: dict[str, Any] = {"torch": torch, **functions}
         exec(compile(self.listing.text, "<stepfuse sweep>", "exec"), namespace)
         self.function: Callable[..., list[Any]] = namespace.pop("sweep")
 
         self.scalar_slots, scalars = list(stage.scalar_stores), [each for each, _ in self.listing.scalars]
         self.prologue = Prologue([*scalars, *stage.scalar_stores.values()], code.inputs, code.types, code.dtype)
+        self.tensor_scalars = [(at, each.dtype) for at, each in enumerate(scalars) if not is_number(each)]
         wrapped = [(at, each) for at, (each, as_tensor) in enumerate(self.listing.scalars) if as_tensor]
         self._wrapped = [(at, each.dtype) for at, each in wrapped if each.op != "const"]
         with torch.inference_mode(False):

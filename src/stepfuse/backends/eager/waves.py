@@ -102,7 +102,8 @@ class Packer:
     """Runs a sweep that has no foreach form: on a flat copy of a wave, or on each tensor if their shapes matter."""
 
     def __init__(self, sweep: Sweep, operands: dict[Node, list[Tensor]], scalars: Sequence[Scalar]) -> None:
-        self._sweep, self._operands, self._scalars = sweep, operands, scalars
+        self._sweep, self._scalars = sweep, scalars
+        self._operands = {each: operands[each] for each in sweep.operands}
         self._models = operands[sweep.model]
         self._device = self._models[0].device
         self._ramp: Tensor | None = None
@@ -116,12 +117,17 @@ class Packer:
     def _scalars_for(self, members: Sequence[int], sizes: Sequence[int]) -> list[Any]:
         """Those that differ between members are spread over their elements."""
         scalars = list(self._scalars)
-        for index, ((value, _), scalar) in enumerate(zip(self._sweep.listing.scalars, scalars, strict=True)):
-            if type(scalar) in (list, tuple):
-                flat = torch.empty(sum(sizes) if len(members) > 1 else (), dtype=value.dtype, device=self._device)
-                for at, part in zip(members, flat.split_with_sizes(sizes) if flat.dim() else [flat], strict=True):
+        for index, dtype in self._sweep.tensor_scalars:
+            scalar = scalars[index]
+            if type(scalar) in (list, tuple) and len(members) > 1:
+                flat = scalars[index] = torch.empty(sum(sizes), dtype=dtype, device=self._device)
+                for at, part in zip(members, flat.split_with_sizes(sizes), strict=True):
                     part.fill_(scalar[at])
-                scalars[index] = flat
+                continue
+            one = scalar[members[0]] if type(scalar) in (list, tuple) else scalar
+            scalars[index] = (
+                one if isinstance(one, Tensor) else torch.scalar_tensor(one, dtype=dtype, device=self._device)
+            )
         return scalars
 
     def _offsets(self, sizes: Sequence[int], start: int) -> Tensor:
