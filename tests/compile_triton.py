@@ -1,6 +1,6 @@
 """Compiles Triton kernels for one GPU without having it, and reads their code.
 
-Run it where the interpreter is off. `python tests/compile_triton.py` prints the counts of docs/gpu.md.
+Run it where the interpreter is off. As a script, it prints the counts of docs/gpu.md.
 """
 
 import re
@@ -21,7 +21,6 @@ from stepfuse.backends.gpu.runner import GpuRunner
 from stepfuse.backends.gpu.source import gpu_source
 from stepfuse.backends.gpu.walks import FLAT_THREADS, FLAT_TILE, ROWS_TILE, walk_of
 from stepfuse.graph.hyperparameters import Kind
-from stepfuse.graph.nodes import Level
 from stepfuse.update.clip_builder import ClipBuilder
 from stepfuse.update.update import Variant
 
@@ -33,7 +32,7 @@ TARGETS = {
     "sm_90": GPUTarget("cuda", 90, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
-ADAMW, ALL_OPTIONS = BY_NAME["AdamW"], {"max_grad_norm": 1.0, "ema_decay": 0.9}
+ADAMW, ALL_OPTIONS = BY_NAME["AdamW"], {"max_grad_norm": 1.0, "ema_decay": 0.9, "fused": True}
 WEIGHTS = [(torch.float32, 32), *((dtype, bits) for dtype in (torch.bfloat16, torch.float16) for bits in (32, 24, 16))]
 
 
@@ -41,7 +40,7 @@ def programs(case, dtype=torch.float32, sparse=False, shape=(4, 64), **options):
     (param,) = make_params([shape], dtype)
     param.grad = sparse_rows(param, [0]) if sparse else torch.ones_like(param)
     with mock.patch.object(choice, "backend_for", lambda *_: (GpuRunner, None)):
-        return list(programs_of(case.make([param], **options)))
+        return programs_of(case.make([param], **options))
 
 
 def every_program():
@@ -71,7 +70,7 @@ def compiled(program, name, target="sm_90", columns=256):
 
 def check_all(target):
     is_cuda, count = TARGETS[target].backend == "cuda", 0
-    wide = r"{}\.global[\w.:]*\.(v4\.[bf]32|v2\.[bf]64)" if is_cuda else r"global_{}_dwordx4"
+    wide = r"{}\.global[\w.:]*\.(v4\.[bf]32|v2\.[bf]64)" if is_cuda else r"(global|buffer)_{}_dwordx4"
     load, store = (wide.format(each) for each in (("ld", "st") if is_cuda else ("load", "store")))
     for program in dict.fromkeys(every_program()):
         module = load_module(gpu_source(program))
@@ -79,7 +78,9 @@ def check_all(target):
             forms = compiled(program, name, target)
             assert forms["cubin" if is_cuda else "hsaco"]
             code, count = forms["ptx" if is_cuda else "amdgcn"], count + 1
-            assert not re.search(r"(sqrt|div)\.(approx|full)", code), module.__file__
+            if not any(each.dtype.itemsize < 4 for each in program.slots):
+                assert not re.search(r"(sqrt|div)\.(approx|full)", code), module.__file__
+            assert not re.search(r"(sqrt|div|rmi)\S*\.ftz\.f32", code), module.__file__
             if name.startswith("sweep") and not program.sparse:
                 stage = program.stages[int(name.removeprefix("sweep"))]
                 assert re.search(load, code), (module.__file__, name)
@@ -94,8 +95,8 @@ def dump(cubin, option):
         return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, option, file.name], text=True)
 
 
-def registers(forms):
-    return int(re.search(r"REG:(\d+)", dump(forms["cubin"], "-res-usage"))[1])
+def registers(program, name, columns=256):
+    return int(re.search(r"REG:(\d+)", dump(compiled(program, name, columns=columns)["cubin"], "-res-usage"))[1])
 
 
 def main_loop(program, index, columns=256):
@@ -109,16 +110,37 @@ def main_loop(program, index, columns=256):
     return loop, ROWS_TILE // 32 if by_rows else FLAT_TILE // FLAT_THREADS
 
 
-def instructions_per_element(dtype, master_bits, state_dtype):
-    """Of AdamW's update under clipping."""
+def update_counts(dtype, master_bits, state_dtype):
+    """Instructions per element, and registers, of AdamW's update under clipping."""
     (program,) = programs(ADAMW, dtype, master_bits=master_bits, state_dtype=state_dtype, max_grad_norm=1.0)
     loop, elements = main_loop(program, program.writing[0])
-    return len(loop) / elements
+    return len(loop) / elements, registers(program, f"sweep{program.writing[0]}")
+
+
+def norm_counts(dtype):
+    """Per element of the clipping norm: all instructions, those in float64, and those that join threads."""
+    (program,) = programs(ADAMW, dtype, max_grad_norm=1.0)
+    loop, elements = main_loop(program, 0)
+    kinds = "", r"\bD(ADD|MUL|FMA|SETP)|F64", "SHFL|BAR|REDUX"
+    return [sum(bool(re.search(kind, text)) for text in loop) / elements for kind in kinds]
+
+
+def sparse_registers(columns):
+    (program,) = programs(BY_NAME["SparseAdam"], sparse=True)
+    return registers(program, "sweep0", columns)
+
+
+def check_counts():
+    for bits in (32, 24):  # with 8-bit state, these are the longest
+        assert update_counts(torch.bfloat16, bits, torch.int8)[0] <= 100
+    assert update_counts(torch.bfloat16, 32, torch.float32)[0] <= 100
+    assert norm_counts(torch.bfloat16)[1:] == [0, 0]
+    assert norm_counts(torch.float32)[1:] == [2, 0]
+    assert sparse_registers(64) <= 80
 
 
 if __name__ == "__main__":
     for weight in WEIGHTS:
-        print(
-            *weight,
-            *(instructions_per_element(*weight, state) for state in (torch.float32, torch.bfloat16, torch.int8)),
-        )
+        print(*weight, *(update_counts(*weight, state) for state in (torch.float32, torch.bfloat16, torch.int8)))
+    print("norm", *((dtype, norm_counts(dtype)) for dtype in (torch.float32, torch.bfloat16, torch.float16)))
+    print("sparse registers", {columns: sparse_registers(columns) for columns in (1, 16, 64, 128, 256)})

@@ -5,6 +5,8 @@ import torch
 
 import stepfuse
 from stepfuse.backends import choice
+from stepfuse.backends.gpu import runner
+from stepfuse.backends.gpu.launcher import Kernel
 from stepfuse.backends.gpu.runner import GpuRunner
 
 from catalogue import BY_NAME, every_case, only
@@ -12,6 +14,7 @@ from harness import (
     SHAPES,
     Twins,
     assert_identical,
+    assert_near,
     clones,
     make_params,
     random_grads,
@@ -30,24 +33,72 @@ on_gpu_back_ends = pytest.mark.parametrize(
 @pytest.mark.triton
 @pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942"])
 def test_kernels_compile_with_16_byte_accesses(target, tmp_path):
-    code = "import sys, compile_triton; compile_triton.main(sys.argv[1])"
+    code = "import sys, compile_triton; compile_triton.check_all(sys.argv[1])"
     assert int(run_python(code, target, TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path))) > 60
+
+
+@pytest.mark.triton
+def test_kernels_compile_within_their_counts(tmp_path):
+    code = "import compile_triton; compile_triton.check_counts(); print('within')"
+    assert run_python(code, TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path)) == "within\n"
+
+
+@pytest.fixture
+def commands(monkeypatch):
+    """The names of the kernels that are launched, and "upload" for each copy of tables."""
+    names, launch, upload = [], Kernel.launch, runner.upload
+    monkeypatch.setattr(Kernel, "launch", lambda self, *args: names.append(self.name) or launch(self, *args))
+    monkeypatch.setattr(runner, "upload", lambda *args, **kwargs: names.append("upload") or upload(*args, **kwargs))
+    return names
 
 
 @on_gpu_back_ends
 @only("NAdam", "LARS", "SparseAdam")
-def test_launches_do_not_grow_with_the_tensors(case, backend, use_backend, monkeypatch):
-    device, launches, launch = use_backend(backend), [], GpuRunner._launch
-    monkeypatch.setattr(GpuRunner, "_launch", lambda *args, **kwargs: launches.append(launch(*args, **kwargs)))
-    counts = []
+def test_launches_do_not_grow_with_the_tensors(case, backend, use_backend, commands):
+    device, counts = use_backend(backend), []
     for tensors in (2, 20):
         params = make_params([(3, 8)] * tensors, device=device)
         optimizer = case.make([{"params": [param]} for param in params], max_grad_norm=1.0)
-        for _ in range(2):
-            launches.clear()
-            step(optimizer, [sparse_rows(param, [1, 1]) for param in params] if case.name == "SparseAdam" else None)
-        counts.append(len(launches))
-    assert counts[0] == counts[1] <= 6
+        commands.clear()
+        step(optimizer, [sparse_rows(param, [1, 1]) for param in params] if case.name == "SparseAdam" else None)
+        counts.append(len(commands))
+    assert 0 < counts[0] == counts[1] <= 6
+
+
+@on_gpu_back_ends
+def test_clipping_with_rates_on_the_device_is_one_upload_and_four_launches(backend, use_backend, commands):
+    device = use_backend(backend)
+    dtypes = torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64
+    rates = [torch.tensor(1 / 3 if dtype.is_floating_point else 1, dtype=dtype, device=device) for dtype in dtypes]
+    params = make_params([(3, 8)] * len(rates), device=device)
+    by_address, by_value = (
+        stepfuse.AdamW([{"params": [p], "lr": lr} for p, lr in zip(tensors, lrs, strict=True)], max_grad_norm=1.0)
+        for tensors, lrs in ((params, rates), (clones(params), [each.item() for each in rates]))
+    )
+    grads = step(by_address)
+    assert commands == ["upload", "sweep0", "finish0", "prologue1", "sweep1"]
+    step(by_value, grads)
+    assert_identical(snapshot(by_address), snapshot(by_value))
+
+
+@on_gpu_back_ends
+def test_hot_ids_are_added_in_a_tree(backend, use_backend, commands):
+    """The runs end on both sides of each level's limit, and start anywhere among a node's keys."""
+    params = make_params([(9, 3), (5, 4), (3, 40)], torch.float64, use_backend(backend))
+    repeats = [3, 17, 16, 33, 1, 257, 0, 256, 18], [600, 0, 15, 32, 2], [1, 0, 20]
+    ids = [torch.repeat_interleave(torch.tensor(each))[torch.randperm(sum(each))] for each in repeats]
+    before = clones(params)
+    grads = step(stepfuse.SGD(params, lr=1.0), list(map(sparse_rows, params, ids)))
+    for param, old, grad in zip(params, before, grads, strict=True):
+        assert_near(param, old - grad.to_dense(), 1e-13)
+    assert commands.count("add_duplicates") == 3 * commands.count("sweep0")
+
+
+@on_gpu_back_ends
+def test_the_approximate_root_keeps_subnormal_numbers(backend, use_backend):
+    param = torch.nn.Parameter(torch.zeros(8, dtype=torch.bfloat16, device=use_backend(backend)))
+    step(stepfuse.Adam([param], lr=1.0, eps=0, master_bits=24), [torch.full_like(param, 2.0**-62)])
+    assert param.eq(-1).all()
 
 
 @on_gpu_back_ends

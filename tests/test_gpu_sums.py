@@ -1,6 +1,7 @@
 """The Triton back end's reductions and tiles, on programs and shapes that no rule makes."""
 
 import math
+import weakref
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from stepfuse.backends.runner import Geometry, Member, Operands
 from stepfuse.graph.nodes import GRAD, Level, level_shape, node, slot
 from stepfuse.graph.stages import program
 from stepfuse.graph.values import Value, cast
+from stepfuse.graph.vocabulary import shared
 
 on_gpu_back_ends = pytest.mark.parametrize(
     "backend", [pytest.param(name, marks=getattr(pytest.mark, name)) for name in ("triton", "gpu")]
@@ -91,6 +93,21 @@ def test_a_maximum_passes_on_nan(backend, use_backend):
     _, (results,) = run(x, [reduction("max", x)], tensors, use_backend(backend))
     expected = torch.tensor([-math.inf, *(each.max() for each in tensors[1:])], dtype=torch.float64)
     torch.testing.assert_close(torch.stack(results), expected, rtol=0, atol=0, equal_nan=True)
+
+
+@on_gpu_back_ends
+def test_a_shared_number_is_read_in_place_and_let_go(backend, use_backend):
+    result = torch.zeros(1, 3, device=use_backend(backend))
+    number, target = torch.tensor(2.5, device=result.device), slot("result", torch.float32)
+    filling = program((target,), {target: cast(shared("number"), torch.float32).node})
+    runner = GpuRunner(filling, [member_of(0, result.shape)], result.device)
+    runner.bind(Operands([result], [result.data_ptr()], (), [{}]))
+    runner.run(filling.writing, {"number": number})
+    runner.release()
+    assert result.eq(2.5).all()
+    watched = weakref.ref(number), weakref.ref(result)
+    del number, result
+    assert [each() for each in watched] == [None, None]
 
 
 @pytest.mark.parametrize("level", [Level.COLUMN, Level.BLOCK], ids=lambda level: level.value)

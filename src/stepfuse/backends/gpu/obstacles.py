@@ -29,6 +29,8 @@ def triton_obstacle(device: torch.device) -> str | None:
         if isinstance(error, ModuleNotFoundError) and error.name == "triton":
             return f"Triton is not installed; install {_SAME_TRITON} (on Windows, triton-windows)"
         return f"Triton cannot be imported ({_summary(error)}); reinstall {_SAME_TRITON}"
+    if triton.knobs.runtime.interpret and device.type == "cuda":
+        return "Triton's interpreter is on, and cannot follow a GPU's addresses; unset TRITON_INTERPRET"
     if (capability := torch.cuda.get_device_capability(device)) < _OLDEST_CAPABILITY:
         return "Triton does not support this GPU, of compute capability {}.{}; use one of {}.{} or later".format(
             *capability, *_OLDEST_CAPABILITY
@@ -55,9 +57,9 @@ def _diagnosis(error: Exception) -> str:
     if "C compiler" in str(error) or (isinstance(error, OSError) and compiler and error.filename == compiler):
         return "Triton finds no C compiler; install gcc or clang, or set CC to one"
     if isinstance(error, subprocess.CalledProcessError):
-        if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        if not Path(sysconfig.get_path("include", "nt" if os.name == "nt" else "posix_prefix"), "Python.h").exists():
             return "Triton finds no Python.h; install this Python's headers, such as the python3-dev package"
-        return f"Triton's C compiler, {error.cmd[0]}, failed; install the C library's headers, or set CC to another"
+        return f"Triton's C compiler, {error.cmd[0]}, failed; check that it finds libc's headers and libcuda, or set CC"
     if "libcuda" in str(error):
         return "Triton finds no libcuda.so.1; run ldconfig, or set TRITON_LIBCUDA_PATH to the folder that holds it"
     return f"Triton cannot start ({_summary(error)}); check the GPU's driver, and install {_SAME_TRITON}"

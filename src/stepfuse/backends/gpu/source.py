@@ -332,7 +332,7 @@ class _KernelPrinter(TritonPrinter):
         if operand.level is self.stage.domain:
             offsets, mask = "base + column", "mask"
         elif operand.level is Level.BLOCK:
-            offsets, mask = "(line * blocks + block)", "lines & (room > 0)"
+            offsets, mask = "(line * blocks + block)", f"lines & {self.convert('room', torch.int32, torch.bool)}"
         elif operand.level is Level.COLUMN:
             offsets, mask = "(matrix * width + left) + column", "slots & (column < room)"
         else:

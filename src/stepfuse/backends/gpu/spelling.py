@@ -102,7 +102,7 @@ class TritonPrinter(Printer):
         if target is torch.bfloat16:
             return f"({self.convert(value, source, torch.float32)}.to(tl.int32, bitcast=True) >> 16).to(tl.int16)"
         if target is torch.bool:
-            return f"({value} != 0)"
+            return f"tl.where({value} != 0, True, False)"  # the interpreter mistypes a broadcast comparison
         if source.is_floating_point and not target.is_floating_point:
             value += ".to(tl.int64)"
         return f"{value}.to({carrier(target)})"
