@@ -20,6 +20,7 @@ from stepfuse.selection import GradientScan, params_of, select_where
 from stepfuse.tensors.meta import is_plain
 from stepfuse.update.gradient import FOUND_INF, GRAD_SCALE, GRAD_SQUARES, scaler_inputs
 from stepfuse.update.rule_builder import RuleBuilder
+from stepfuse.update.update import Occasion
 
 _FLOAT32_MAX = torch.finfo(torch.float32).max
 
@@ -58,7 +59,7 @@ class Runtime:
 
     def _survey(self, selection: Selection, inputs: tuple[str, ...] = (), **options: Any) -> Survey:
         settings = self.planner.read(selection.groups)
-        return Survey(self.planner.context(settings, selection.groups, inputs), selection, **options)
+        return Survey(self.planner.context(settings, selection.groups, Occasion(inputs=inputs)), selection, **options)
 
     def allocate(self, optimizer: torch.optim.Optimizer) -> None:
         """Create the state of every parameter that could ever be trained."""

@@ -19,7 +19,7 @@ from stepfuse.plan.settings import Settings
 from stepfuse.tensors.meta import Refusal, TensorMeta, meta_of
 from stepfuse.tensors.shards import Sharding, is_dtensor, local, placed_like
 from stepfuse.tensors.state import State, borrow, fit, is_placed
-from stepfuse.update.update import Choices, UpdateBuilder
+from stepfuse.update.update import Choices, Occasion, UpdateBuilder
 
 _STATE_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
@@ -29,7 +29,7 @@ class Circumstances(NamedTuple):
 
     choices: tuple[Choices, ...]
     sizes: list[int]  # of the groups
-    inputs: tuple[str, ...]
+    occasion: Occasion
     is_traced: bool
 
 
@@ -51,14 +51,14 @@ class Context:
         self, position: int, param: Tensor, grad: TensorMeta | None, state: Mapping[str, Any], is_saved: bool = False
     ) -> Recipe:
         """State that `is_saved` will be copied, so it does not matter where it lies."""
-        choices, _, inputs, is_traced = self.circumstances
+        choices, _, occasion, is_traced = self.circumstances
         sharding = Sharding.of(param)
         meta = meta_of(local(param) if sharding else param)
         scalars = [state[key] for key in self._builder.scalar_keys if key in state] if state else ()
         is_wide = any(map(_needs_float64, scalars)) if scalars else torch.get_default_dtype() is torch.float64
         placed = tuple(self._placed(state, meta.device)) if state and not is_saved else ()
         mesh_id, chosen = id(sharding.mesh) if sharding else 0, choices[self.group_of(position)]
-        signature = Signature(meta, grad, sharding, mesh_id, is_wide, placed, chosen, inputs, is_traced)
+        signature = Signature(meta, grad, sharding, mesh_id, is_wide, placed, chosen, occasion, is_traced)
         return self._recipes.get(signature) or self._recipes.setdefault(signature, Recipe(self._builder, signature))
 
     def _placed(self, state: Mapping[str, Any], device: torch.device) -> list[tuple[str, torch.dtype]]:

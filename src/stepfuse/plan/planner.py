@@ -23,8 +23,9 @@ from stepfuse.plan.settings import Settings, SettingsReader
 from stepfuse.tensors.meta import Refusal
 from stepfuse.tensors.shards import is_dtensor
 from stepfuse.tensors.state import State
-from stepfuse.update.update import UpdateBuilder, Variant
+from stepfuse.update.update import Occasion, UpdateBuilder, Variant
 
+STEP = Occasion()
 _NO_EXCHANGE = Exchange({})
 
 
@@ -64,14 +65,14 @@ class Planner:
     def __init__(self, builder: UpdateBuilder, peers: Any = None) -> None:
         self.builder, self._peers = builder, peers
         self.read = SettingsReader(builder).read
-        self._context = Context(builder, Circumstances((), [], (), False))
+        self._context = Context(builder, Circumstances((), [], STEP, False))
         # A step takes its schedule out of here and puts it back at its end, so no exception leaves one half changed.
         self._schedules: dict[tuple[Context, int | None], Schedule] = {}
         self._exchange: tuple[Context, Exchange] | None = None
 
-    def context(self, settings: Settings, groups: Sequence[Mapping[str, Any]], inputs: tuple[str, ...] = ()) -> Context:
+    def context(self, settings: Settings, groups: Sequence[Mapping[str, Any]], occasion: Occasion = STEP) -> Context:
         sizes = [len(group["params"]) for group in groups]
-        circumstances = settings.choices, sizes, inputs, is_in_torch_dispatch_mode() or _is_tracing()
+        circumstances = settings.choices, sizes, occasion, is_in_torch_dispatch_mode() or _is_tracing()
         context = self._context
         if circumstances != context.circumstances:
             self._schedules, self._exchange = {}, None
@@ -80,13 +81,20 @@ class Planner:
 
     @property
     def last_inputs(self) -> tuple[str, ...]:
-        return self._context.circumstances.inputs
+        return self._context.circumstances.occasion.inputs
 
     def step(
-        self, settings: Settings, selection: Selection, inputs: Mapping[str, Number], part: int | None = None
+        self,
+        settings: Settings,
+        selection: Selection,
+        inputs: Mapping[str, Number],
+        part: int | None = None,
+        action: str = "step",
     ) -> Mapping[str, Number]:
         """Returns the step's shared numbers. Callers that step their parameters in several parts number them."""
-        context = self.context(settings, selection.groups, tuple(inputs))
+        context = self.context(
+            settings, selection.groups, Occasion(action, tuple(inputs)) if inputs or action != "step" else STEP
+        )
         schedule = self._schedules.pop((context, part), None)
         # Unlike a context manager's exit, no Python runs here that an interrupt could cut short.
         was_enabled = is_grad_enabled()
@@ -146,7 +154,9 @@ class Planner:
         try:
             return context.plan(selection.positions[index], selection.params[index], grad, state, settings)
         except Refusal as refusal:
-            if grad is None:  # an idle parameter may be in any condition, such as offloaded
+            if (
+                grad is None and context.circumstances.occasion.action == "step"
+            ):  # an idle parameter may be in any condition, such as offloaded
                 return None, state
             raise Refusal(refusal.cause, index) from None
 

@@ -17,7 +17,7 @@ from stepfuse.tensors.memory import ADDRESSABLE, overlaps_itself
 from stepfuse.tensors.meta import Refusal, TensorMeta, contiguous_strides
 from stepfuse.tensors.shards import Sharding
 from stepfuse.tensors.specs import StateSpec, TensorSpec
-from stepfuse.update.update import Choices, Update, UpdateBuilder, Variant
+from stepfuse.update.update import Choices, Occasion, Update, UpdateBuilder, Variant
 
 _DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16, torch.complex64, torch.complex128)
 
@@ -42,7 +42,7 @@ class Signature(NamedTuple):
     has_wide_scalars: bool
     placed: tuple[tuple[str, torch.dtype], ...]
     choices: Choices
-    inputs: tuple[str, ...]
+    occasion: Occasion
     is_traced: bool
 
 
@@ -99,7 +99,7 @@ class Recipe:
         return "torch's operations are being traced" if self.signature.is_traced else None
 
     def _build(self, builder: UpdateBuilder) -> Update:
-        param, grad, sharding, _, has_wide_scalars, placed, choices, inputs, _ = self.signature
+        param, grad, sharding, _, has_wide_scalars, placed, choices, occasion, _ = self.signature
         # Blocks must not depend on how a tensor is split, or a checkpoint could not be split another way.
         has_whole_rows = not sharding or all(dim in (None, 0) for dim in sharding.split_dims)
         is_wide = math.prod(self.whole_shape[1:]) >= SHORTEST_CODED_ROW
@@ -110,7 +110,7 @@ class Recipe:
             torch.float64 if has_wide_scalars else self.backend.scalar_dtype,
             len(param.shape) > 1,
             is_wide and has_whole_rows and not self.is_differentiable,
-            inputs,
+            occasion,
             placed,
         )
         programs = builder.build(choices, variant).programs.values()

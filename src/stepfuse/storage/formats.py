@@ -109,8 +109,8 @@ class Master(Plain):
         units = (value - weight) * self._unit(weight)[1]
         if self.remainder_bits == 8:
             units = floor(units + cast(draw(), float32) * 2.0**-16)
-        limit = 2 ** (self.remainder_bits - 1) - 1
-        bits = bitcast(where(units < limit, units, limit) + _ROUNDER, int32)
+        units, limit = units + _ROUNDER, 2 ** (self.remainder_bits - 1) - 1 + _ROUNDER
+        bits = bitcast(where(units < limit, units, limit), int32)
         remainders = (bits,) if self.remainder_bits == 8 else (bits >> 8, bits)
         return [cast(each, to.dtype) for each, to in zip((weight, *remainders), self.slots, strict=True)]
 
@@ -150,10 +150,12 @@ class Blocks(Plain):
         # Non-negative floats order as their bits do, and that way a NaN reaches the scale.
         largest = Value(node("block_max", (bitcast(size, int32).node,), int32, Level.BLOCK))
         scale = bitcast(where((largest > 0) & (largest < _SMALLEST_SCALE), _SMALLEST_SCALE, largest), float32)
-        units = size * where(scale > 0, self._top / scale, 0.0)
-        code = (bitcast(units + 1, int32) + ((draw() << (_DROPPED_BITS - 16)) - _ONE)) >> _DROPPED_BITS
-        limit = torch.iinfo(self.dtype).max
-        code = where(code < limit, code, limit)
+        # Twice (units + 1) has the exponent 128, which leaves the code alone in the low byte of its high bits.
+        doubled = size * where(scale > 0, 2 * self._top / scale, 0.0) + 2
+        word = (bitcast(doubled, int32) >> (_DROPPED_BITS - 16)) + draw()
+        last = (0x800 + torch.iinfo(self.dtype).max) << 16
+        code = where(word < last, word, last) >> 16
         if self.dtype is torch.int8:
             return [cast(where(value < 0, 0 - code, code), self.dtype), scale]
-        return [cast(where((size > 0) & (code < 1), 1, code), self.dtype), scale]
+        code, least = code & 0xFF, where(bitcast(size, int32) < 1, bitcast(size, int32), 1)
+        return [cast(where(code > least, code, least), self.dtype), scale]

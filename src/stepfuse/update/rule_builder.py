@@ -67,7 +67,7 @@ def _build(rule: Rule, pairs: Choices, variant: Variant) -> Update:
     grad = cast(stored_grad.decode(), working_dtype(variant.weight_dtype))
     formats = Formats(rule, choices, hp, variant, grad)
     old = new = formats.weight.decode()
-    factor, active = factor_and_verdict(grad, hp, variant.inputs)
+    factor, active = factor_and_verdict(grad, hp, variant.occasion.inputs)
     if has_grad:
         seen = as_the_rule_sees_it(grad, factor, hp)
         new, assigned = trace(rule, Weight(old, variant.is_matrix), seen, formats.load, hp)
@@ -89,7 +89,7 @@ def _build(rule: Rule, pairs: Choices, variant: Variant) -> Update:
         return program(slots, stores, None if active is None else active.node, sparse=sparse, counts=narrow_counts)
 
     def beside(stores: dict[Node, Node], condition: Value) -> Program:
-        _, verdict = factor_and_verdict(None, hp, variant.inputs)
+        _, verdict = factor_and_verdict(None, hp, variant.occasion.inputs)
         return program(slots, stores, (condition if verdict is None else verdict & condition).node)
 
     # The average moves even where the step does not go: outside a sparse gradient's rows, and without a gradient.

@@ -19,8 +19,15 @@ from stepfuse.storage.formats import Plain
 Choices = tuple[tuple[str, Hashable], ...]
 
 
+class Occasion(NamedTuple):
+    """The part of a call that selects programs."""
+
+    action: str = "step"  # any other is done without gradients
+    inputs: tuple[str, ...] = ()  # the shared numbers that it is given
+
+
 class Variant(NamedTuple):
-    """The part of a parameter and of a step that selects its programs. Complex dtypes appear as their real parts."""
+    """The part of a parameter that selects its programs. Complex dtypes appear as their real parts."""
 
     gradient: Literal["dense", "sparse", "none"] = "dense"
     weight_dtype: torch.dtype = torch.float32
@@ -28,7 +35,7 @@ class Variant(NamedTuple):
     scalar_dtype: torch.dtype = torch.float32
     is_matrix: bool = True
     codable: bool = True  # its rows suit 8-bit blocks
-    inputs: tuple[str, ...] = ()  # the shared numbers that the step is given
+    occasion: Occasion = Occasion()
     # The state tensors that the user has placed, and that therefore keep their dtype.
     placed: tuple[tuple[str, torch.dtype], ...] = ()
 
