@@ -148,6 +148,16 @@ def test_the_size_of_waves_changes_no_result(case, dtype, options, monkeypatch):
     assert_identical(snapshot(divided), snapshot(whole))
 
 
+@every_case
+def test_a_gradient_may_be_its_parameter(case):
+    params = make_params(case.shapes(SHAPES))
+    aliased, apart = case.make(params), case.make(copies := clones(params))
+    for _ in range(2):
+        step(aliased, [each.detach() for each in params])
+        step(apart, [each.detach().clone() for each in copies])
+    assert_identical(snapshot(aliased), snapshot(apart))
+
+
 def random_rule(seed):
     """Sums, products and choices of small whole numbers and halves, which are exact in any order."""
 

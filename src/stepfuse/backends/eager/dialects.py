@@ -28,6 +28,7 @@ _METHODS = {
     **{f"bit_{op}": f"bitwise_{op}" for op in ("and", "or", "xor")},
     "shift_left": "bitwise_left_shift",
     "shift_signed": "bitwise_right_shift",
+    "clamp": "clamp",
 }
 
 
@@ -99,6 +100,7 @@ ON_ONE_TENSOR: dict[str, Callable[..., Any]] = {
     "bitcast": Tensor.view,
     "expand": _expand,
     "select": _select,
+    "rsub": torch.rsub,
     "clone": Tensor.clone,
 }
 ON_LISTS: dict[str, Callable[..., Any]] = {

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from itertools import product
 from typing import Any
 
 from stepfuse.backends.eager.lowering import COMMUTATIVE, is_scalar
@@ -11,7 +12,9 @@ from stepfuse.graph.nodes import Level, Node, walk
 from stepfuse.graph.stages import is_sweep_input
 
 # torch turns a number into a tensor for each call of these, which takes longer than a small tensor's arithmetic.
-_TAKE_TENSORS = frozenset({"add", "sub", "mul", "div", "bit_and", "bit_or", "bit_xor", "shift_left", "shift_signed"})
+_TAKE_TENSORS = frozenset(
+    {"add", "sub", "rsub", "mul", "div", "bit_and", "bit_or", "bit_xor", "shift_left", "shift_signed"}
+)
 _TAKE_DTYPE = ("cast", "bitcast", "expand", "select")
 
 
@@ -44,7 +47,8 @@ class Listing:
                 self._unread[_memory_of(arg)].append(each)
         # The slot whose memory holds a value, and the slot on whose way from old to new a value lies.
         self._inside, self._towards = {each: each for each in stores}, dict[Node, Node]()
-        self._hurried: set[Node] = set()
+        self._hurried, self._changed = set[Node](), set[Node]()
+        self.late_reads: set[tuple[Node, Node]] = set()  # a value, and a slot that has changed when it is read
         for slot, value in stores.items():
             self._find_way(value, slot)
         for each in roots:
@@ -86,6 +90,7 @@ class Listing:
 
     def _call(self, value: Node, homes: list[Node]) -> None:
         memories = list(dict.fromkeys(map(_memory_of, value.args)))
+        self.late_reads.update(product(memories, self._changed))
         for each in memories:
             self._unread[each] = [reader for reader in self._unread[each] if reader is not value]
         dead = [each for each in memories if not self._unread[each] and each not in self._kept]
@@ -104,6 +109,7 @@ class Listing:
             self._lines.append(f"{self._names[value]} = {value.op}({', '.join(words)})")
         if target in homes:
             self._inside[value] = self._towards[value]
+            self._changed.add(self._towards[value])
         elif value.op != "bitcast":
             self._owned.add(value)
         self.temporaries = max(
@@ -120,6 +126,7 @@ class Listing:
         return f"s{self.scalars.index((value, as_tensor))}"
 
     def _copy(self, stores: Mapping[Node, Node]) -> None:
+        self.late_reads.update(product(map(_memory_of, stores.values()), {*self._changed, *stores}))
         sources = {slot: self._names[value] for slot, value in stores.items()}
         for at, (slot, value) in enumerate(stores.items()):
             if self._inside.get(value) in stores:

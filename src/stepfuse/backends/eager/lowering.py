@@ -114,6 +114,8 @@ class Lowering:
             return (
                 make("bit_and", make("shift_signed", *args), (1 << 32 - args[1].attr) - 1) if args[1].attr else args[0]
             )
+        if op == "sub" and is_scalar(args[0]) and not self._for_lists:
+            return make("rsub", *args[::-1])
         return node(op, (args[0],), dtype, Level.BLOCK) if op == "block_max" else make(op, *args)
 
     def _compare(self, op: str, a: Node, b: Node) -> Node:
@@ -160,7 +162,10 @@ class Lowering:
             return None
         op = "minimum" if order.args[0] is a else "maximum"
         if keeps_nan or value.dtype is int32:
-            return make(op, self(a), self(b))
+            x, limit = self(a), self(b)
+            if not self._for_lists and (op, x.op) == ("minimum", "maximum") and limit.op == x.args[1].op == "const":
+                return make("clamp", *x.args, limit)
+            return make(op, x, limit)
         if b.op == "const" and not math.isnan(b.attr) and not self._for_lists:
             return make(op, make("replace_nan", self(a), b), b)
         return None
@@ -190,8 +195,8 @@ class Lowering:
             return node("select", (converted("cast", mask, dtype), a, b), dtype, joined_level((mask, a, b)))
         # As integers, even infinities and NaN cancel exactly.
         a, b = (converted("bitcast", each, int32) for each in (a, b))
-        if mask.dtype is float32 and not is_scalar(mask):
-            mask = make("minimum", converted("bitcast", mask, int32), 1)
+        if self._for_lists and not is_scalar(mask):  # there is no foreach cast
+            mask = make("maximum", make("minimum", converted("bitcast", mask, int32), 1), 0)
         mask = converted("cast", mask, int32)
         return converted("bitcast", make("add", make("mul", make("sub", a, b), mask), b), dtype)
 

@@ -16,11 +16,11 @@ from stepfuse.backends.eager.operands import apply_wholes, as_real, check_counts
 from stepfuse.backends.eager.prologue import Scalar, inputs_of, read
 from stepfuse.backends.eager.reductions import IDENTITY, combined, reduce_on_device, reduce_on_host
 from stepfuse.backends.eager.sweeps import Sweep, host_scalar, stage_code, sweep_for
-from stepfuse.backends.eager.waves import Packer, run_on_lists, waves_of
+from stepfuse.backends.eager.waves import Packer, Wave, run_on_lists, waves_of
 from stepfuse.backends.host_calls import call_results, read_scalars
 from stepfuse.backends.runner import Member, Number, Operands, Runner
 from stepfuse.graph.hyperparameters import read_numbers
-from stepfuse.graph.nodes import PARAM, Level, Node
+from stepfuse.graph.nodes import Level, Node
 from stepfuse.graph.stages import Program
 
 
@@ -39,6 +39,14 @@ def _as_scalar(number: Any) -> Scalar:
     return number if isinstance(number, Tensor) and not is_host(number.device) else float(number)
 
 
+def _apart(grads: list[Tensor], weights: list[Tensor]) -> list[Tensor]:
+    """Copies of the gradients that are their parameter's own memory."""
+    shared = list(map(operator.eq, map(Tensor.data_ptr, grads), map(Tensor.data_ptr, weights)))
+    if not any(shared) or grads[0].is_meta:
+        return grads
+    return [grad.clone() if is_shared else grad for grad, is_shared in zip(grads, shared, strict=True)]
+
+
 class MultiTensorRunner(Runner):
     name = "eager"
 
@@ -49,15 +57,13 @@ class MultiTensorRunner(Runner):
         self._groups = defaultdict(list)
         for at, member in enumerate(members):
             self._groups[member.group].append(at)
-        self._sizes = tuple(each.geometry.size for each in members)
-        self._widths = tuple(each.geometry.width for each in members) if program.has_blocks else ()
         self._may_be_complex = any(
             not each.geometry.size or each.geometry.size != each.shape.numel() for each in members
         )
         self._spans = [
             (slot, slice(at * len(members), (at + 1) * len(members))) for at, slot in enumerate(program.slots)
         ]
-        self._weight = next((each for each in program.stores if each.attr == PARAM), None) if program.grad else None
+        self._waves: dict[Sweep, list[Wave]] = {}  # for all members
 
         inputs = inputs_of(program)[len(program.numbers) :]
         self._shared = [each.attr for each in inputs if each.op == "shared"]
@@ -85,17 +91,6 @@ class MultiTensorRunner(Runner):
         program, self._settings = self.program, operands.settings
         flat = list(map(as_real, operands.tensors)) if self._may_be_complex else operands.tensors
         tensors = self._tensors = {slot: flat[span] for slot, span in self._spans}
-        if self._weight and program.grad:
-            grads, weights = tensors[program.grad], tensors[self._weight]
-            if (
-                any(map(operator.eq, map(Tensor.data_ptr, grads), map(Tensor.data_ptr, weights)))
-                and not grads[0].is_meta
-            ):
-                # The weights change in place, perhaps before the gradient's last use.
-                tensors[program.grad] = [
-                    grad.clone() if grad.data_ptr() == weight.data_ptr() else grad
-                    for grad, weight in zip(grads, weights, strict=True)
-                ]
         for slot in program.counts:
             check_counts(read_scalars(tensors[slot]))
         if program.calls:
@@ -118,11 +113,7 @@ class MultiTensorRunner(Runner):
                     self._tensors[value] = [None] * count
             for group, members in self._groups.items():
                 numbers = read_numbers(self._settings[group], program.numbers)
-                own = (
-                    self._own.values()
-                    if len(members) == count
-                    else [_pick(each, members) for each in self._own.values()]
-                )
+                own = [_pick(each, members) for each in self._own.values()]
                 numbers = [each if type(each) is float else _as_scalar(each) for each in numbers]
                 self._run_group(index, members, [*numbers, *common, *own])
             for value in made:
@@ -136,10 +127,8 @@ class MultiTensorRunner(Runner):
         outcome = code.decide(inputs)
         if list not in map(type, outcome):
             return self._run_sweep(sweep_for(code, outcome), members, inputs) if outcome[0] else None
-        alike = defaultdict(list)
-        for at, each in enumerate(
-            zip(*(each if type(each) is list else [each] * len(members) for each in outcome), strict=True)
-        ):
+        alike, columns = defaultdict(list), (each if type(each) is list else [each] * len(members) for each in outcome)
+        for at, each in enumerate(zip(*columns, strict=True)):
             alike[each].append(at)
         for outcome, places in alike.items():
             if outcome[0]:
@@ -148,32 +137,38 @@ class MultiTensorRunner(Runner):
                 )
 
     def _run_sweep(self, sweep: Sweep, members: Sequence[int], inputs: list[Scalar]) -> None:
-        tensors, sizes, widths = self._tensors, self._sizes, self._widths
-        if len(members) != len(sizes):
+        tensors, waves = self._tensors, self._waves.get(sweep)
+        if len(members) != len(self.members):
             tensors = {value: _pick(each, members) for value, each in tensors.items()}
-            sizes, widths = _pick(sizes, members), widths and _pick(widths, members)
+            waves = waves_of(sweep, _pick(list(self.members), members), self._for_cache)
+        elif waves is None:
+            waves = self._waves[sweep] = waves_of(sweep, self.members, self._for_cache)
+        if sweep.at_risk:
+            grad, weight = sweep.at_risk
+            tensors = {**tensors, grad: _apart(tensors[grad], tensors[weight])}
         values, count = sweep.prologue(inputs, self.device), len(sweep.listing.scalars)
         scalars = list(values[:count])
         if self._on_host:
             sweep.wrap(scalars)
         run = None if sweep.on_lists else Packer(sweep, tensors, scalars).run
-        for wave in waves_of(sweep, sizes, widths, self._for_cache):
+        for wave in waves:
             results = run(wave) if run else run_on_lists(sweep, wave, tensors, scalars)
             for target in sweep.results:
-                self._collect(target, [members[at] for at in wave.members], results.pop(0))
-        for slot, new in zip(sweep.scalar_slots, values[count:], strict=True):
+                result = results.pop(0)
+                if target.op != "load":
+                    self._collect(target, [members[at] for at in wave.members], result)
+        for at, slot in enumerate(sweep.scalar_slots, count):
+            new = values[at]
             if type(new) is list:
                 torch._foreach_copy_(tensors[slot], torch.tensor(new, dtype=slot.dtype, device="cpu").unbind())
             else:
                 torch._foreach_copy_(tensors[slot], [host_scalar(new, slot.dtype)] * len(members))
 
     def _collect(self, target: Node, members: list[int], results: Sequence[Tensor]) -> None:
-        if target.op == "load":
-            return
         if target.level is not Level.TENSOR:
             for at, result in zip(members, results, strict=True):
                 self._tensors[target][at] = result if target.op == "whole" else line_sum(target, result)
-        elif filled := {at: result for at, result in zip(members, results, strict=True) if self._sizes[at]}:
+        elif filled := {at: result for at, result in zip(members, results, strict=True) if result.numel()}:
             sums, op = self._sums[target], target.op
             reduce = reduce_on_host if self._on_host else reduce_on_device
             for at, each in zip(filled, reduce(op, list(filled.values())), strict=True):

@@ -14,11 +14,11 @@ from stepfuse.backends.eager.fusion import Fusion
 from stepfuse.backends.eager.listing import Listing
 from stepfuse.backends.eager.lowering import Lowering, expanded, finite, is_scalar
 from stepfuse.backends.eager.prologue import Prologue, dependents, inputs_of, inputs_typed
-from stepfuse.graph.nodes import Level, Node, node, walk
+from stepfuse.graph.nodes import GRAD, PARAM, Level, Node, node, walk
 from stepfuse.graph.stages import Program, is_sweep_input
 from stepfuse.graph.values import constant
 
-_ALWAYS = constant(True, torch.bool)
+_ALWAYS, _HOST = constant(True, torch.bool), torch.device("cpu")
 
 
 class StageCode:
@@ -77,6 +77,10 @@ class Sweep:
         functions = ON_LISTS if self.on_lists else ON_ONE_TENSOR
         results = [fuse(lowered[each]) for each in self.results]
         self.listing = Listing({each: fuse(lowered[each]) for each in stored}, results, functions)
+        # The gradient and the parameter, if it matters that they may be the same memory.
+        self.at_risk = next(
+            (pair for pair in self.listing.late_reads if (pair[0].attr, pair[1].attr) == (GRAD, PARAM)), None
+        )
         touched = (self.model, *self.listing.tensors, *(each for each in self.results if each.op == "load"))
         self.operands = [each for each in dict.fromkeys(touched) if each.op != "offset"]
         namespace: dict[str, Any] = {"torch": torch, **functions}
@@ -95,7 +99,9 @@ class Sweep:
         """The value in the form in which it is stored or reduced."""
         is_store = target.op == "load"
         if is_store and value.op == "cast" and not is_scalar(value):
-            value = value.args[0]  # the copy converts
+            value = value.args[0]  # the copy converts, and keeps only the low bits of an integer
+            if value.op == "bit_and" and target.dtype.itemsize == 1 and value.args[1].op == "const":
+                value = value.args[0] if value.args[1].attr & 0xFF == 0xFF else value
         if value.level is not (target if is_store else original).level and (is_scalar(value) or not is_store):
             leaves = [each for each in walk([original], is_sweep_input) if is_sweep_input(each) or each.op == "load"]
             model = next((each for each in leaves if each.level is original.level), self.model)
@@ -117,5 +123,4 @@ def host_scalar(number: float, dtype: torch.dtype) -> Tensor:
     return torch.scalar_tensor(number, dtype=dtype, device=_HOST)
 
 
-_HOST = torch.device("cpu")
 stage_code, sweep_for = cache(StageCode), cache(Sweep)

@@ -13,6 +13,7 @@ from stepfuse.backends.eager.operands import offsets_like
 from stepfuse.backends.eager.prologue import Scalar
 from stepfuse.backends.eager.sweeps import Sweep
 from stepfuse.backends.interpreter import from_blocks, to_blocks
+from stepfuse.backends.runner import Member
 from stepfuse.graph.nodes import Level, Node
 
 # Elements of a wave for each thread of a CPU. Formats have more temporaries to keep in its cache.
@@ -21,6 +22,9 @@ _ON_LISTS_PER_THREAD, _ON_ONE_TENSOR_PER_THREAD = 1 << 17, 1 << 16
 _SMALLEST_DEVICE_WAVE = 1 << 20
 # torch's own foreach steps have up to this many.
 _FREE_TEMPORARIES = 2
+_CACHE_LINE = 64  # elements, in the narrowest dtype
+
+_flatten, _unflatten = torch._C._nn.flatten_dense_tensors, torch._C._nn.unflatten_dense_tensors
 
 
 class Wave(NamedTuple):
@@ -48,7 +52,8 @@ def _divide(sizes: tuple[int, ...], limit: int, units: tuple[int, ...] | int | N
     return [*waves, Wave(members)] if members else waves
 
 
-def waves_of(sweep: Sweep, sizes: tuple[int, ...], widths: tuple[int, ...], for_cache: bool) -> list[Wave]:
+def waves_of(sweep: Sweep, members: Sequence[Member], for_cache: bool) -> list[Wave]:
+    sizes = tuple([each.geometry.size for each in members])
     temporaries = sweep.listing.temporaries
     if for_cache and (temporaries or sweep.listing.calls != 1):
         limit = torch.get_num_threads() * (_ON_LISTS_PER_THREAD if sweep.on_lists else _ON_ONE_TENSOR_PER_THREAD)
@@ -62,14 +67,11 @@ def waves_of(sweep: Sweep, sizes: tuple[int, ...], widths: tuple[int, ...], for_
         return [Wave(range(len(sizes)))]
     # The host adds up the sums of a tensor's parts, but only on a CPU does it see them.
     cuts = all(each.op == "load" or (for_cache and each.level is Level.TENSOR) for each in sweep.results)
-    units = (
-        None
-        if not cuts or sweep.levels - {Level.ELEMENT, Level.BLOCK}
-        else widths
-        if Level.BLOCK in sweep.levels
-        else 16
+    if not cuts or sweep.levels - {Level.ELEMENT, Level.BLOCK}:
+        return _divide(sizes, limit, None)
+    return _divide(
+        sizes, limit, tuple(each.geometry.width for each in members) if Level.BLOCK in sweep.levels else _CACHE_LINE
     )
-    return _divide(sizes, limit, units)
 
 
 def _in_memory_order(tensor: Tensor, elements: range) -> Tensor:
@@ -84,18 +86,11 @@ def _part(wave: Wave, tensors: list[Tensor]) -> list[Tensor]:
 
 def run_on_lists(sweep: Sweep, wave: Wave, operands: dict[Node, list[Tensor]], scalars: Sequence[Scalar]) -> list[Any]:
     """For each of the sweep's results, a tensor for each member of the wave."""
-    members = wave.members
-    return sweep.function(
-        *[_part(wave, operands[each]) for each in sweep.listing.tensors],
-        *[
-            [each] * len(members)
-            if isinstance(each, Tensor)
-            else [each[at] for at in members]
-            if type(each) in (list, tuple)
-            else each
-            for each in scalars
-        ],
-    )
+    members, args = wave.members, [operands[each] for each in sweep.listing.tensors]
+    if wave.elements or len(members) != len(operands[sweep.model]):
+        args = [_part(wave, each) for each in args]
+        scalars = [[each[at] for at in members] if type(each) in (list, tuple) else each for each in scalars]
+    return sweep.function(*args, *[[each] * len(members) if type(each) is Tensor else each for each in scalars])
 
 
 class Packer:
@@ -179,6 +174,3 @@ class Packer:
                     to_blocks(result.expand(model.shape))[..., 0] if target.level is Level.BLOCK else result
                 )
         return results
-
-
-_flatten, _unflatten = torch._C._nn.flatten_dense_tensors, torch._C._nn.unflatten_dense_tensors
