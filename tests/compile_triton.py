@@ -19,7 +19,7 @@ from stepfuse.backends.cache import load_module
 from stepfuse.backends.gpu.launcher import compiler_options
 from stepfuse.backends.gpu.runner import GpuRunner
 from stepfuse.backends.gpu.source import gpu_source
-from stepfuse.backends.gpu.walks import FLAT_THREADS, FLAT_TILE, ROWS_TILE, walk_of
+from stepfuse.backends.gpu.walks import FLAT_THREADS, FLAT_TILE, PER_THREAD, tile_rows, walk_of
 from stepfuse.graph.hyperparameters import Kind
 from stepfuse.update.clip_builder import ClipBuilder
 from stepfuse.update.update import Variant
@@ -62,9 +62,11 @@ def every_program():
 def compiled(program, name, target="sm_90", columns=256):
     """The kernel's code in each of its forms, compiled as the runner does."""
     kernel, target = getattr(load_module(gpu_source(program)), name), TARGETS[target]
-    constants = {"COLUMNS": columns} if "COLUMNS" in kernel.arg_names else {}
+    tile = {"ROWS": tile_rows(columns, program.sparse, target.warp_size), "COLUMNS": columns}
+    constants = tile if "COLUMNS" in kernel.arg_names else {}
     signature = {each: "constexpr" if each in constants else "i64" for each in kernel.arg_names}
-    options = compiler_options(1 if constants or name.startswith("prologue") else FLAT_THREADS, target.backend == "hip")
+    threads = 1 if constants or name.startswith("prologue") else FLAT_THREADS
+    options = compiler_options(threads, target.warp_size, target.backend == "hip")
     return triton.compile(ASTSource(kernel, signature, constants), target=target, options=options).asm
 
 
@@ -107,7 +109,7 @@ def main_loop(program, index, columns=256):
     loops = [[text for at, text in code.items() if start <= at <= end] for start, end in jumps if start < end]
     loop = min((each for each in loops if any(re.search(r"LDG\S*\.128", text) for text in each)), key=len)
     by_rows = walk_of(program, program.stages[index]).by_rows
-    return loop, ROWS_TILE // 32 if by_rows else FLAT_TILE // FLAT_THREADS
+    return loop, PER_THREAD if by_rows else FLAT_TILE // FLAT_THREADS
 
 
 def update_counts(dtype, master_bits, state_dtype):

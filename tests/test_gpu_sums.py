@@ -123,5 +123,5 @@ def test_rows_of_any_width_take_at_most_two_lanes_per_element(level):
     table = np.zeros((len(shapes) + 1, len(way.fields)), np.int64)
     assert len(walks.dense_chunks(summing, way, geometry, table).launches) == 9
     entry = dict(zip(way.fields, table[:-1].T, strict=True))
-    lanes = entry["chunks"] * walks.ROWS_TILE * -(-entry["height"] // entry["strips"])
+    lanes = entry["chunks"] * walks.PER_THREAD * walks.WARP_SIZE * -(-entry["height"] // entry["strips"])
     assert (lanes <= 2 * entry["matrices"] * entry["height"] * entry["width"]).all()

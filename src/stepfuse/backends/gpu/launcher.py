@@ -7,12 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+WARP_SIZE = 64 if torch.version.hip else 32
+
 # A CUDA graph uses a step's memory for as long as it lives, and nothing says when that ends.
 _captured: list[object] = []
 
 
-def compiler_options(threads: int, is_rocm: bool) -> dict[str, Any]:
-    options = {"num_warps": max(threads // (64 if is_rocm else 32), 1), "enable_fp_fusion": True}
+def compiler_options(
+    threads: int, warp_size: int = WARP_SIZE, is_rocm: bool = bool(torch.version.hip)
+) -> dict[str, Any]:
+    options = {"num_warps": max(threads // warp_size, 1), "enable_fp_fusion": True}
     # By default, NVIDIA's roots and floors take a subnormal number for zero.
     return options if is_rocm else options | {"enable_reflect_ftz": False}
 
@@ -32,7 +36,7 @@ class Kernel:
         self.name, self._constants = function.fn.__name__, constants
         arguments = [0] * (len(function.arg_names) - len(constants))
         with on_device(device):  # an empty grid runs nothing
-            compiled = function[(0,)](*arguments, *constants, **compiler_options(threads, bool(torch.version.hip)))
+            compiled = function[(0,)](*arguments, *constants, **compiler_options(threads))
         self._compiled = compiled or function  # the interpreter compiles nothing
 
     def launch(self, programs: int, sharers: int, *arguments: int) -> None:

@@ -18,7 +18,16 @@ from stepfuse.backends.gpu.numbers import bits_and_reference
 from stepfuse.backends.gpu.obstacles import triton_obstacle
 from stepfuse.backends.gpu.source import gpu_source, shared_names
 from stepfuse.backends.gpu.spelling import FIRST_ADDRESS, SETTINGS, gradient_slot, row_width
-from stepfuse.backends.gpu.walks import BRANCHES, FLAT_THREADS, SPARSE, Walk, dense_chunks, sparse_chunks, walk_of
+from stepfuse.backends.gpu.walks import (
+    BRANCHES,
+    FLAT_THREADS,
+    SPARSE,
+    Walk,
+    dense_chunks,
+    sparse_chunks,
+    tile_rows,
+    walk_of,
+)
 from stepfuse.backends.host_calls import call_results
 from stepfuse.backends.runner import FIELDS, Member, Number, Operands
 from stepfuse.backends.tables import TableRunner
@@ -112,20 +121,25 @@ class GpuRunner(TableRunner):
     def _kernel(self, name: str, threads: int, *constants: int) -> Kernel:
         return _kernel(self.device, self.program, name, threads, *constants)
 
+    def _sweeps(self, name: str, walk: Walk) -> dict[int, Kernel]:
+        """A kernel for each width of tile."""
+        if not walk.by_rows:
+            return {0: self._kernel(name, FLAT_THREADS)}
+        return {each: self._kernel(name, 1, tile_rows(each, walk.sparse), each) for each in self._chunks[walk].launches}
+
     def compile(self) -> None:
-        launches = []
-        for index, (stage, (walk, _)) in enumerate(zip(self.program.stages, self._routes, strict=True)):
-            sweeps, sizes, name = {}, [], f"sweep{index}"
-            if walk:
-                widths, lengths = self._chunks[walk].launches, self._chunks[walk].lengths
-                sweeps = {
-                    each: self._kernel(name, 1, each) if each else self._kernel(name, FLAT_THREADS) for each in widths
-                }
-                sizes = [lengths[walk.parts_field(each.level)] * each.dtype.itemsize for each in stage.reductions]
-            prologue = self._kernel(f"prologue{index}", 1) if stage.has_prologue else None
-            finish = self._kernel(f"finish{index}", FLAT_THREADS) if stage.reductions else None
-            launches.append(_Launches(prologue, sweeps, finish, [0, *accumulate(-(-each // 8) * 8 for each in sizes)]))
-        self._launches = launches
+        self._launches = list(map(self._stage_launches, range(len(self._routes))))
+
+    def _stage_launches(self, index: int) -> _Launches:
+        stage, walk = self.program.stages[index], self._routes[index].walk
+        prologue = self._kernel(f"prologue{index}", 1) if stage.has_prologue else None
+        if walk is None:
+            return _Launches(prologue, {}, None, [0])
+        lengths = self._chunks[walk].lengths
+        sizes = (lengths[walk.parts_field(each.level)] * each.dtype.itemsize for each in stage.reductions)
+        starts = list(accumulate((each + -each % 8 for each in sizes), initial=0))
+        finish = self._kernel(f"finish{index}", FLAT_THREADS) if stage.reductions else None
+        return _Launches(prologue, self._sweeps(f"sweep{index}", walk), finish, starts)
 
     def bind(self, operands: Operands) -> None:
         program, self.settings = self.program, operands.settings
@@ -180,8 +194,7 @@ class GpuRunner(TableRunner):
         )
         arguments, stride = (*(each.data_ptr() for each in runs), trees), 1
         while max(stride, BRANCHES) < longest:
-            kernels = {each: self._kernel("add_duplicates", 1, each) for each in chunks.launches}
-            self._sweep(SPARSE, kernels, *arguments, stride)
+            self._sweep(SPARSE, self._sweeps("add_duplicates", SPARSE), *arguments, stride)
             stride *= BRANCHES
         return arguments
 

@@ -23,7 +23,7 @@ from stepfuse.backends.gpu.spelling import (
     gradient_slot,
     row_width,
 )
-from stepfuse.backends.gpu.walks import BRANCHES, FLAT_CHUNK, FLAT_TILE, ROWS_TILE, SPARSE, SPARSE_TILE, Walk, walk_of
+from stepfuse.backends.gpu.walks import BRANCHES, FLAT_CHUNK, FLAT_TILE, PER_THREAD, SPARSE, Walk, walk_of
 from stepfuse.graph.nodes import Level, Node, walk
 from stepfuse.graph.stages import Program, Stage, is_prologue_input, is_sweep_input
 
@@ -35,8 +35,6 @@ from stepfuse.backends.gpu.library import add_parts, largest, number_at, power
 """
 # Every kernel's first arguments: the addresses of the members' rows and of their records.
 _TABLES = {"table": torch.int64, "records": torch.float64}
-# Rows whose width is a multiple of this get wide accesses. It is what one thread holds.
-_VECTOR = 8
 
 Arguments = dict[str, torch.dtype | None]  # the dtype that each one points to, if it is an address
 
@@ -84,7 +82,10 @@ class _KernelPrinter(TritonPrinter):
     @contextmanager
     def kernel(self, name: str, arguments: Arguments, tiled: bool = False) -> Iterator[None]:
         arguments = {**_TABLES, **arguments}
-        signature = [f"{each}: tl.int64" for each in arguments] + ["COLUMNS: tl.constexpr"] * tiled
+        signature = [f"{each}: tl.int64" for each in arguments] + [
+            "ROWS: tl.constexpr",
+            "COLUMNS: tl.constexpr",
+        ] * tiled
         self.emit("", "", f"@triton.jit(do_not_specialize={list(arguments)})")
         with self.block(f"def {name}({', '.join(signature)}):"):
             # The interpreter gives a small argument 32 bits.
@@ -205,7 +206,6 @@ class _KernelPrinter(TritonPrinter):
             self.emit(f"start += {tile}")
 
     def locate_tile(self) -> None:
-        self.emit(f"ROWS: tl.constexpr = ({SPARSE_TILE if self.sparse else ROWS_TILE} + COLUMNS - 1) // COLUMNS")
         self.fetch("width", "blocks")
         self.emit("block = chunk % blocks", "first_slot = chunk // blocks * ROWS")
         self.emit("slot = first_slot + tl.arange(0, ROWS)[:, None]")
@@ -227,7 +227,7 @@ class _KernelPrinter(TritonPrinter):
                 self.emit(f"{name} = tl.full((ROWS, COLUMNS), 0.0, {carrier(each.dtype)})")
             else:
                 self.emit(f"{name}_at += block * matrices * height")
-        self.emit(f"VECTOR: tl.constexpr = COLUMNS if COLUMNS < {_VECTOR} else {_VECTOR}")
+        self.emit(f"VECTOR: tl.constexpr = COLUMNS if COLUMNS < {PER_THREAD} else {PER_THREAD}")
         with self.if_aligned("width % VECTOR == 0"):
             self.strips("width // VECTOR * VECTOR", "room // VECTOR * VECTOR")
         with self.block("else:"):

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from stepfuse.backends.gpu.launcher import WARP_SIZE
 from stepfuse.graph.nodes import BLOCK_SIZE, Level, walk
 from stepfuse.graph.stages import Program, Stage, is_sweep_input
 
 # A flat chunk is taken tile by tile. Larger tiles spill registers, and smaller ones lose 16-byte accesses.
 FLAT_CHUNK, FLAT_TILE, FLAT_THREADS = 8192, 1024, 128
-# A tile of rows belongs to one warp, so that a row's sum or maximum needs no barrier.
-ROWS_TILE, SPARSE_TILE = 256, 128
+# A tile of rows belongs to one warp, so that a row's sum or maximum waits for no other. Each thread takes this many.
+PER_THREAD, _SPARSE_PER_THREAD = 8, 4
 # How many rows a strip has. Each strip leaves a row of partial column sums, so programs with those take more.
 _STRIP, _SUMMING_STRIP = 8, 32
 # With the padding of strips, this stays under two lanes per element.
@@ -66,7 +67,7 @@ class Chunks(NamedTuple):
     most_parts: int = 0  # of one member's row or column sums
 
 
-def _ceil(a: np.ndarray, b: np.ndarray | int) -> np.ndarray:
+def _ceil(a: np.ndarray | int, b: np.ndarray | int) -> Any:
     return -(-a // b)
 
 
@@ -75,6 +76,11 @@ def tile_columns(program: Program, width: np.ndarray) -> np.ndarray:
     columns = 1 << np.ceil(np.log2(width.clip(1, BLOCK_SIZE))).astype(np.int64)
     wasteful = (_ceil(width, columns) * columns > _MOST_PADDING * width) & (not program.has_blocks)
     return np.where(wasteful, columns // 4, columns)
+
+
+def tile_rows(columns: Any, sparse: bool, warp_size: int = WARP_SIZE) -> Any:
+    """The height of tiles that are so wide, for one width or an array of them."""
+    return _ceil((_SPARSE_PER_THREAD if sparse else PER_THREAD) * warp_size, columns)
 
 
 def dense_chunks(program: Program, way: Walk, geometry: Mapping[str, np.ndarray], table: np.ndarray) -> Chunks:
@@ -86,7 +92,7 @@ def dense_chunks(program: Program, way: Walk, geometry: Mapping[str, np.ndarray]
         return _fill(table, way, np.zeros_like(size), {"chunks": _ceil(size, FLAT_CHUNK), "width": size}, {})
 
     columns = tile_columns(program, width)
-    rows, blocks = ROWS_TILE // columns, _ceil(width, columns).clip(1)
+    rows, blocks = tile_rows(columns, sparse=False), _ceil(width, columns).clip(1)
     length = _SUMMING_STRIP if any(each.level is Level.COLUMN for each in program.reductions) else _STRIP
     # Even a matrix without rows or columns is visited, since its sums must be zero.
     tiles = _ceil(matrices * _ceil(height, length).clip(1), rows)
@@ -107,7 +113,7 @@ def sparse_chunks(
     width = geometry["width"]
     columns = tile_columns(program, width)
     blocks = _ceil(width, columns)
-    chunks = _ceil(counts, (SPARSE_TILE // columns).clip(1)) * blocks
+    chunks = _ceil(counts, tile_rows(columns, sparse=True)) * blocks
     fields = dict(chunks=chunks, width=width, blocks=blocks, limit=geometry["height"], ids=ids, id_count=counts)
     return _fill(table, SPARSE, columns, fields, {"first_id": counts, "tree": 2 * _ceil(counts, BRANCHES) * width})
 
