@@ -223,6 +223,38 @@ def zero_redundancy():
         ZeroRedundancyOptimizer(mlp().parameters(), stepfuse.Adam, ema_decay=0.9)
 
 
+def process_group():
+    """Each rank has plain tensors of its own, beside shards over all ranks or over its pipeline stage."""
+    rank, size = dist.get_rank(), dist.get_world_size()
+    layouts = [(mesh_of(), dist.group.WORLD, 0, 1)]
+    if size == 4:
+        both = mesh_of(2, 2)
+        layouts.append((both["b"], dist.group.WORLD, rank // 2, 2))
+    for mesh, group, stage, stages in layouts:
+        shared, own = make_params([(5, 4)] * stages), make_params([(3,)] * size)
+        mine = [nn.Parameter(distribute_tensor(shared[stage].detach(), mesh, [Shard(0)])), *clones([own[rank]])]
+        single = stepfuse.AdamW([*shared, *own], max_grad_norm=0.5, eps=0.1)
+        split = stepfuse.AdamW(mine, max_grad_norm=0.5, eps=0.1, process_group=group)
+        for idle in (None, 0):
+            grads = random_grads([*shared, *own])
+            if idle is not None:
+                grads[stages + idle] = None
+            step(single, grads)
+            step(split, [distribute_tensor(grads[stage], mesh, [Shard(0)]), grads[stages + rank]])
+            torch.testing.assert_close(split.grad_norm, single.grad_norm)
+        torch.testing.assert_close(whole(mine), [shared[stage], own[rank]])
+
+
+def gradients_that_differ_by_rank():
+    plain = make_params([(4, 3), (6, 2)])
+    optimizer, grads = stepfuse.LAMB(params := sharded_params(plain), max_grad_norm=1.0), random_grads(plain)
+    shards = [
+        distribute_tensor(grad, param.device_mesh, param.placements) for param, grad in zip(params, grads, strict=True)
+    ]
+    step(optimizer, [None, None] if dist.get_rank() else shards)
+    torch.testing.assert_close(optimizer.grad_norm, torch.cat([grads[0][:2].flatten(), grads[1][:3].flatten()]).norm())
+
+
 def fresh_state_dicts():
     for case in CASES:
         model = fully_shard(mlp(bias=case.name != "Muon"), mesh=mesh_of())
@@ -302,7 +334,10 @@ def main():
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     newton_schulz.product_dtype = lambda stack: stack.dtype
-    dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=240), int(size), int(rank))
+    # Without a name, torch picks the back end by itself.
+    dist.init_process_group(
+        None if "zero_redundancy" in names else "gloo", f"file://{store}", timedelta(seconds=240), int(size), int(rank)
+    )
     for name in names:
         torch.manual_seed(0)
         globals()[name](*[Path(folder)] * (name in ("save", "resume", "torch_checkpoint_with_our_options")))

@@ -10,6 +10,7 @@ import torch
 
 import stepfuse
 from stepfuse.backends.cpu import native, threads
+from stepfuse.graph.nodes import Level
 
 from catalogue import BY_NAME, every_case
 from harness import (
@@ -17,6 +18,7 @@ from harness import (
     clones,
     finish,
     make_params,
+    programs_of,
     random_grads,
     run_python,
     snapshot,
@@ -49,23 +51,51 @@ def test_the_cache_survives_a_race_and_damage_and_needs_no_compiler(tmp_path):
     assert machine_code.stat().st_size > size // 2
 
 
-def test_an_unwritable_cache_is_no_obstacle(tmp_path):
+def test_a_step_needs_nowhere_to_write(tmp_path):
     (tmp_path / "file").touch()
-    run_python(TRAIN, STEPFUSE_CACHE_DIR=str(tmp_path / "file" / "cache"))
+    code = "    import tempfile, torch._dynamo\n    tempfile.tempdir = '/nowhere'" + TRAIN
+    run_python(code, STEPFUSE_CACHE_DIR=str(tmp_path / "file" / "cache"))
     assert [each.name for each in tmp_path.iterdir()] == ["file"]
 
 
-def test_a_forked_child_can_step():
-    code = """
-    import os, signal
-    if not os.fork():
-        signal.alarm(60)
-        optimizer.step()
-        os._exit(param[-1].item() != 0.5)
-    assert os.wait()[1] == 0
-    print(torch.get_num_threads())
+@pytest.mark.parametrize("imports_first", [False, True])
+def test_a_forked_child_can_step(imports_first):
+    code = f"""
+        import os, signal, torch
+        {"import stepfuse" * imports_first}
+        torch.ones(10**6).sqrt()  # starts torch's threads
+        if not os.fork():
+            signal.alarm(120)
+            import harness, stepfuse
+            for cls in (stepfuse.AdamW, stepfuse.Adafactor, stepfuse.Muon):
+                params = [torch.nn.Parameter(torch.zeros(10, 100)) for _ in range(60)]
+                harness.step(cls(params))
+                assert all(param.any() for param in params)
+            os._exit(torch.get_num_threads() != 2)
+        print(os.wait()[1])
     """
-    assert run_python(TRAIN + code, OMP_NUM_THREADS="2").strip() == "2"
+    assert run_python(code, OMP_NUM_THREADS="2").strip() == "0"
+
+
+@pytest.mark.parametrize(
+    ("setting", "reasons"),
+    [
+        ({"NUMBA_CPU_NAME": "generic"}, ["no float16 instructions", "cpu, fused"]),
+        ({"NUMBA_DISABLE_JIT": "1"}, ["NUMBA_DISABLE_JIT"] * 2),
+    ],
+    ids=["generic", "no JIT"],
+)
+def test_numbas_settings_are_no_obstacle(setting, reasons):
+    code = """
+        import torch, stepfuse, harness
+        for dtype in (torch.float16, torch.bfloat16):
+            optimizer = stepfuse.Adam([param := torch.nn.Parameter(torch.ones(2, 40, dtype=dtype))], lr=0.5, master_bits=24)
+            harness.step(optimizer, [torch.ones_like(param)])
+            assert param.eq(0.5).all()
+            print(repr(optimizer.explain()))
+    """
+    lines = run_python(code, **setting).splitlines()
+    assert [reason in line for reason, line in zip(reasons, lines, strict=True)] == [True, True]
 
 
 def test_triton_is_optional():
@@ -94,13 +124,15 @@ def test_optimizers_on_separate_threads(openmp, monkeypatch):
 
 @every_case
 def test_kernels_are_vectorised_and_stay_in_float32(case):
-    source = case.make(make_params([(4, 4)])).explain(code=True)
+    source = (optimizer := case.make(make_params([(4, 4)]))).explain(code=True)
     namespace = {"__name__": __name__}
     exec(source[source.index("import numpy") :], namespace)
     code = native.compile_function(namespace["kernel"], case.name).inspect_llvm()
     assert "store <16 x float>" in code
-    assert ("<16 x double>" in code) == (case.name in ("LARS", "LAMB", "Adafactor"))  # only sums are wide
-    assert not re.search(r"fptrunc[\w ]* <16 x double>", code)
+    reductions = [each for program in programs_of(optimizer) for each in program.reductions]
+    assert ("<16 x double>" in code) == bool(reductions)  # only sums are wide
+    narrows = re.search(r"fptrunc[\w ]* <16 x double>", code)
+    assert bool(narrows) == any(each.level is Level.COLUMN for each in reductions)
 
 
 def test_other_processors_get_the_same_results(tmp_path):

@@ -23,6 +23,7 @@ def test_sharded_parameters(tmp_path):
         "fsdp",
         "tensor_parallel",
         "partial_gradients",
+        "gradients_that_differ_by_rank",
         "collectives_and_skips",
         "muon_shares_the_work",
         "clip_grad_norm",
@@ -35,7 +36,7 @@ def test_replicated_parameters(tmp_path):
 
 
 def test_meshes_of_two_dimensions(tmp_path):
-    launch(4, tmp_path, "two_dimensional")
+    launch(4, tmp_path, "two_dimensional", "process_group")
 
 
 def test_checkpoints_move_between_world_sizes(tmp_path):

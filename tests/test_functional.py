@@ -116,7 +116,7 @@ def test_state_in_another_layout_is_updated_in_place(device):
         (lambda state: state[1].__setitem__(1, torch.zeros(3)), r"params\[1\]: state 'exp_avg_sq' has shape \(3,\)"),
         (lambda state: state[1].__setitem__(1, torch.zeros(7, dtype=torch.int32)), r"params\[1\].*dtype torch.int32"),
         (lambda state: state[3].__setitem__(2, 0), r"params\[2\]: state 'step' must be a dense tensor"),
-        (lambda state: state[3].__setitem__(2, state[3][0]), "shares memory"),
+        (lambda state: state[1].__setitem__(2, state[0][2]), "'exp_avg_sq' shares memory with state 'exp_avg'"),
         (lambda state: state[1].clear(), "'exp_avg_sq' must be a dense tensor"),
     ],
 )

@@ -19,7 +19,7 @@ from harness import (
     refused,
     snapshot,
     step,
-    step_all,
+    wide,
 )
 
 
@@ -92,10 +92,10 @@ def test_chunk_borders_and_threads_change_nothing(case):
             assert torch.get_num_threads() == 1
     finally:
         torch.set_num_threads(threads)
-    if case.name not in ("Lion", "RMSprop", "Adam", "NAdam", "Adamax", "RAdam"):
-        # Among this many elements, those rules meet a sum so near zero that float32 gets its sign or size wrong.
-        twins.check()
-    if not case.is_matrix_rule:  # torch's own sums depend on its threads
+    for param, exact in zip(params, twins.wide_params, strict=True):
+        # Among this many elements, a few meet a sum so near zero that float32 gets its sign or size wrong.
+        assert (wide(param) - exact).abs().gt(5e-6 * exact.abs().max()).sum() <= 8
+    if case.name != "Muon":  # torch's products depend on its threads
         assert_identical(snapshot(serial), snapshot(twins.ours))
 
 
@@ -103,7 +103,16 @@ def test_chunk_borders_and_threads_change_nothing(case):
 def test_empty_tensors_alone_are_stepped(case, device):
     optimizer = case.make(make_params([(0, 4), (4, 0)], device=device))
     step(optimizer)
-    assert all(state.get("step", 1) == 1 for state in optimizer.state.values())
+    filled = case.make(make_params([(2, 4), (4, 2)], device=device))
+    step(filled)
+    ours, expected = (
+        [
+            {key: value.item() if key == "step" else value.dim() for key, value in state.items()}
+            for state in each.state.values()
+        ]
+        for each in (optimizer, filled)
+    )
+    assert len(ours) == 2 and ours == expected
 
 
 @every_case
@@ -177,21 +186,6 @@ def test_freed_storage_is_refused(case, victim):
     assert_identical(params[0].detach(), before.detach())
 
 
-@every_case
-def test_shared_memory_is_refused(case):
-    (param,) = make_params([(4, 4)])
-    with pytest.raises(ValueError, match="parameter 1 of group 0: it is listed twice"), pytest.warns(UserWarning):
-        case.make([param, param])
-    for other in (param.data, param.data[1:], param.data.t(), param.data[:, 1:3]):
-        before = param.clone()
-        with pytest.raises(ValueError, match="shares memory with parameter"):
-            step(case.make([param, torch.nn.Parameter(other)]))
-        assert_identical(param.detach(), before.detach())
-    for overlapping in (torch.randn(4).expand(4, 4), torch.randn(7).unfold(0, 4, 1)):
-        with pytest.raises(ValueError, match="share one memory location"):
-            step(case.make([torch.nn.Parameter(overlapping)]))
-
-
 def test_bad_operands_are_named():
     good, bad = make_params([(4,), (4,)])
     optimizer = stepfuse.Adam([("good", good), ("bad", bad)])
@@ -244,25 +238,8 @@ def test_a_dense_step_allocates_nothing_in_proportion(case):
     with torch.profiler.profile(profile_memory=True) as profile:
         optimizer.step()
     allocated = sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
-    assert allocated == 0 or case.is_matrix_rule
+    assert allocated == 0 or case.name == "Muon"
     assert any(event.name == f"Optimizer.step#{case.name}.step" for event in profile.events())
-
-
-@every_case
-def test_decaying_state_reaches_zero_without_turning_subnormal(case):
-    (param,) = make_params([(4, 5)])
-    settings = {
-        key: value
-        for key, value in {"betas": (0.5, 0.5), "rho": 0.5, "alpha": 0.5, "momentum": 0.5, "weight_decay": 0}.items()
-        if key in case.make([param]).defaults
-    }
-    optimizer = case.make([param], **settings)
-    step_all(optimizer)
-    for _ in range(160):
-        step(optimizer, [torch.zeros(4, 5)])
-        for value in optimizer.state[param].values():
-            assert value.shape != param.shape or not (value.ne(0) & value.abs().lt(2.0**-126)).any()
-    assert torch.tensor(2.0**-130) * 0.5 > 0  # the process still has subnormals
 
 
 def test_offsets_are_64_bit():

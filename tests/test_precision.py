@@ -135,8 +135,9 @@ def test_back_ends_round_alike(name, backend, use_backend):
     results = []
     for each in ("cpu", backend):
         torch.manual_seed(0)
-        optimizer = make(name, use_backend(each))
+        optimizer = make(name, use_backend(each), lr=0.25)
         params = params_of(optimizer)
+        start = wide(params[0])
         step(optimizer)
         step(optimizer, [sparse_rows(params[0], [2, 0, 2]), None, None])
         results.append(
@@ -147,8 +148,10 @@ def test_back_ends_round_alike(name, backend, use_backend):
                 if tensor.itemsize < 4 and "remainder" not in key
             ]
         )
-        results[-1].append(master(optimizer, params[0]))
-    assert_near(results[1].pop(), results[0].pop(), 2**-7)
+        results[-1].append(master(optimizer, params[0]) - start)
+    ours, theirs = results[1].pop(), results[0].pop()
+    assert theirs.abs().median() > 0.1
+    assert (ours - theirs).abs().gt(2**-10).sum() <= ours.numel() // 100
     for ours, theirs in zip(*results, strict=True):
         assert ours.ne(theirs).sum() <= 1 + ours.numel() // 100
 

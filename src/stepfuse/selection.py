@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from stepfuse.plan.planner import Selection
-from stepfuse.tensors.state import State
+from stepfuse.tensors.state import CodedState, State
 
 Groups = Sequence[Mapping[str, Any]]
 
@@ -40,7 +40,9 @@ def label_at(groups: Groups, position: int) -> str:
 
 def _keep(states: Any, selection: Selection, index: int, new: State) -> None:
     """In place, since a caller may hold the dict, and in an order that an interrupt cannot lose state to."""
-    state = states[selection.params[index]]
+    state = states[param := selection.params[index]]
+    if isinstance(new, CodedState) and type(state) is dict:
+        state = states[param] = CodedState(state)
     state.update(new)
     if len(state) > len(new):
         for key in state.keys() - new.keys():

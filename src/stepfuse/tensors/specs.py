@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from stepfuse.graph.nodes import Level, Node, level_shape
+from stepfuse.storage.formats import Blocks
 from stepfuse.tensors.memory import prefer_huge_pages
 from stepfuse.tensors.meta import TensorMeta, contiguous_strides, meta_of
 from stepfuse.tensors.shards import Sharding, local
@@ -64,6 +65,7 @@ class StateSpec:
         self.entries: Mapping[str, Entry] = update.entries
         self.obsolete, self.takes_subclasses = update.obsolete, takes_subclasses
         self.param, self._sharding, self._strides, self._scalar_device = param, sharding, strides, scalar_device
+        self.is_coded = any(isinstance(entry.format, Blocks) for entry in self.entries.values())
         self.tensors = {name: tuple(map(self.spec_of, entry.format.slots)) for name, entry in self.entries.items()}
 
     def spec_of(self, stored: Node) -> TensorSpec:

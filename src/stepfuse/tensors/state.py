@@ -16,10 +16,22 @@ from stepfuse.storage.conversion import decoded, encoded
 from stepfuse.storage.formats import CODES, SCALES, Blocks
 from stepfuse.tensors.memory import checked_bounds
 from stepfuse.tensors.meta import Refusal, is_plain
-from stepfuse.tensors.shards import is_dtensor, local
+from stepfuse.tensors.shards import Sharding, is_dtensor, local
 from stepfuse.tensors.specs import StateSpec, TensorSpec
 
 State = dict[str, Any]
+
+
+class CodedState(State):
+    """A state with 8-bit entries. Asking for one by torch's key decodes it, and the next step encodes it again."""
+
+    def __missing__(self, name: str) -> Tensor:
+        if not (isinstance(name, str) and name + CODES in self):
+            raise KeyError(name)
+        codes, scales = self[name + CODES], self[name + SCALES]
+        exact = decoded(Blocks(name, codes.dtype), [local(codes), local(scales)])
+        sharding = Sharding.of(codes)
+        return self.setdefault(name, sharding.wrap(exact) if sharding else exact)
 
 
 def holds(state: Mapping[str, Any], name: str) -> bool:
@@ -40,7 +52,10 @@ def fit(state: State, spec: StateSpec, initials: Mapping[str, Any]) -> State:
     `initials` has the values of the hyperparameters that state may start from.
     """
     if not state:
-        return {key: part for name in spec.entries for key, part in _initial(name, spec, initials).items()} or state
+        fresh = CodedState() if spec.is_coded else {}
+        for name in spec.entries:
+            fresh |= _initial(name, spec, initials)
+        return fresh or state
     usable = {name for name in spec.entries if holds(state, name) and not _is_outgrown(state, name, spec)}
     declared = [name for name, entry in spec.entries.items() if entry.is_declared]
     if usable.intersection(declared):
@@ -92,7 +107,8 @@ def borrow(state: State, spec: StateSpec) -> State:
 def _replaced(state: State, changed: Mapping[str, State], spec: StateSpec) -> State:
     gone = {*spec.obsolete, *(name + suffix for name in changed for suffix in ("", CODES, SCALES))}
     kept = {key: value for key, value in state.items() if key not in gone}
-    return kept | {key: part for parts in changed.values() for key, part in parts.items()}
+    kept |= {key: part for parts in changed.values() for key, part in parts.items()}
+    return CodedState(kept) if spec.is_coded else kept
 
 
 def _fits(state: State, name: str, spec: StateSpec) -> bool:
