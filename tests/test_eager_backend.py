@@ -1,5 +1,6 @@
 """The back end of torch operations: what reaches the device, and that its two ways of running a program agree."""
 
+import gc
 import math
 import random
 import warnings
@@ -18,7 +19,7 @@ from stepfuse.backends import choice
 from stepfuse.backends.eager import EagerRunner, multitensor, waves
 from stepfuse.backends.gpu.runner import GpuRunner
 from stepfuse.backends.interpreter import evaluate, number_function
-from stepfuse.graph.nodes import Level, slot
+from stepfuse.graph.nodes import Level, node, slot
 from stepfuse.graph.values import Value, cast
 
 from catalogue import BY_NAME, CASES, elementwise_cases, every_case, only, over
@@ -115,7 +116,7 @@ def test_16_bit_temporaries_are_no_larger_than_foreachs():
 @every_case
 @pytest.mark.usefixtures("as_on_a_device")
 def test_the_devices_path_matches_the_oracle(case):
-    """With a rate on the device, an empty tensor, and counts that differ."""
+    """With a rate on the device, and counts that differ."""
     twins = Twins(case, make_params(case.shapes([*SHAPES[:2], (6, 4)])))
     for missing in (None, 0, None, None):
         twins.step([None if at == missing else grad for at, grad in enumerate(random_grads(twins.params))])
@@ -142,8 +143,7 @@ def test_the_size_of_waves_changes_no_result(case, dtype, options, monkeypatch):
     for _ in range(2):
         grads = step(whole)
         with monkeypatch.context() as small:
-            for name in ("_ON_LISTS_PER_THREAD", "_ON_ONE_TENSOR_PER_THREAD"):
-                small.setattr(waves, name, 400 // torch.get_num_threads())
+            small.setattr(waves, "_PER_THREAD", 400 // torch.get_num_threads())
             step(divided, grads)
     assert_identical(snapshot(divided), snapshot(whole))
 
@@ -218,6 +218,7 @@ def test_random_rules_match_the_interpreter(options, on_host, monkeypatch):
         lambda x, y: ops.where(x == y, math.inf, 2.0),
         lambda x, y: ops.where(x != 0, y, 0.0),
         lambda x, y: ops.where(x * y < 0, 0.0, y),
+        lambda x, y: y * (x == 1),
         lambda x, y: ops.where(x < 1, x, 1.0),
         lambda x, y: ops.maximum(x, y),
         lambda x, y: ops.sign(x),
@@ -272,6 +273,35 @@ def test_a_trace_replays_counts_and_skips(case, mode):
             graph(*held, grads)
     for ours, expected in zip(tree_leaves(snapshot(traced)), tree_leaves(snapshot(live)), strict=True):
         assert_near(ours, expected, 5e-6)
+
+
+@pytest.mark.parametrize("on_host", [True, False])
+def test_sums_and_maxima_of_each_tensor(on_host, monkeypatch):
+    monkeypatch.setattr(multitensor, "is_host", lambda device: on_host)
+    monkeypatch.setattr(waves, "_PER_THREAD", 64)
+
+    def update(p, g, state, hp):
+        return p + ops.total(g) + 1000 * Value(node("max", (g.node,), torch.float64, Level.TENSOR))
+
+    params = [torch.nn.Parameter(torch.zeros(size)) for size in (4000, 0, 3, 4000)]
+    grads = [torch.randint_like(each, -9, -1) for each in params]
+    grads[3][7] = math.nan
+    step(type("Sums", (stepfuse.Optimizer,), {"rule": ops.rule()(update)})(params, {}), grads)
+    for at in (0, 2, 3):
+        assert_identical(params[at].detach(), (grads[at].sum() + 1000 * grads[at].max()).expand_as(grads[at]))
+
+
+@only("LAMB", "Muon", "Adafactor")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_step_keeps_no_gradient(case, dtype):
+    optimizer = case.make(make_params([(4, 5)], dtype))
+    gc.disable()
+    try:
+        grad = weakref.ref(step(optimizer)[0])
+        optimizer.zero_grad()
+        assert grad() is None
+    finally:
+        gc.enable()
 
 
 def test_fake_tensors_are_stepped_without_reading_them():

@@ -125,14 +125,15 @@ class Lowering:
             return make("sub", 1, self._compare("eq", a, b))
         mirrored = is_scalar(a)
         x, y = (b, a) if mirrored else (a, b)
-        side = make("sign", x if _is_zero(y) else make("sub", x, y))  # zero for NaN
+        difference = x if _is_zero(y) else make("sub", x, y)
+        side = make("sign", difference)  # zero for NaN
         above = make("maximum", side, 0)
         below = make("sub", above, side)
         less, greater = (above, below) if mirrored else (below, above)
         if op == "lt":
             return less
-        if op == "eq" and _is_zero(y):
-            distance = make("floor", make("neg", make("absolute", x)))
+        if op == "eq" and self._is_finite(y):
+            distance = make("floor", make("neg", make("absolute", difference)))
             return make("sign", make("maximum", make("add", distance, 1), 0))
         mask = make("sub", 1, greater if op == "le" else make("absolute", side))
         for each in (x, y):

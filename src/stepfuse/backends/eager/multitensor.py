@@ -140,9 +140,9 @@ class MultiTensorRunner(Runner):
         tensors, waves = self._tensors, self._waves.get(sweep)
         if len(members) != len(self.members):
             tensors = {value: _pick(each, members) for value, each in tensors.items()}
-            waves = waves_of(sweep, _pick(list(self.members), members), self._for_cache)
+            waves = waves_of(sweep, tensors[sweep.model], self._for_cache)
         elif waves is None:
-            waves = self._waves[sweep] = waves_of(sweep, self.members, self._for_cache)
+            waves = self._waves[sweep] = waves_of(sweep, tensors[sweep.model], self._for_cache)
         if sweep.at_risk:
             grad, weight = sweep.at_risk
             tensors = {**tensors, grad: _apart(tensors[grad], tensors[weight])}

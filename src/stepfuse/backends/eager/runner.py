@@ -9,6 +9,7 @@ from torch import Tensor
 
 from stepfuse.backends.eager.multitensor import MultiTensorRunner
 from stepfuse.backends.eager.operands import is_tracing
+from stepfuse.backends.eager.sparse import RowsRunner
 from stepfuse.backends.eager.tensorwise import TensorwiseRunner
 from stepfuse.backends.runner import Member, Number, Operands, Runner
 from stepfuse.graph.nodes import Node
@@ -29,13 +30,15 @@ class EagerRunner(Runner):
 
     def __init__(self, program: Program, members: Sequence[Member], device: torch.device) -> None:
         super().__init__(program, members, device)
-        self._inner = self._new_inner(program.sparse)
+        self._inner = self._new_inner(False)
 
     def _new_inner(self, tensorwise: bool) -> Runner:
-        if tensorwise:
+        is_narrow = any(each.dtype.itemsize < 4 for each in self.program.slots)
+        if tensorwise or (self.program.sparse and is_narrow):
             return TensorwiseRunner(self.program, self.members, self.device)
         # Waves that suit a cache would show an observer more calls than a device gets.
-        return MultiTensorRunner(self.program, self.members, self.device, not isinstance(self, ObservedRunner))
+        multitensor = RowsRunner if self.program.sparse else MultiTensorRunner
+        return multitensor(self.program, self.members, self.device, not isinstance(self, ObservedRunner))
 
     def source(self) -> str:
         return self._inner.source()
@@ -68,8 +71,7 @@ class ObservedRunner(EagerRunner):
 
     def bind(self, operands: Operands) -> None:
         tensorwise = (
-            self.program.sparse
-            or torch.is_grad_enabled()
+            torch.is_grad_enabled()
             or is_tracing()
             or not _PLAIN.issuperset(map(type, operands.tensors))
             or any(map(torch._C._functorch.is_functorch_wrapped_tensor, operands.tensors))

@@ -38,7 +38,7 @@ class StageCode:
         tested = (arg for each in swept if each.op in ("where", "bit_and", "bit_or") for arg in each.args)
         conditions = [each for each in tested if is_scalar(each) and each.dtype is torch.bool]
         if self.on_lists:
-            masked = (each for each in swept if each.op == "where" and not is_scalar(each.args[0]))
+            masked = (each for each in swept if each.op in ("where", "eq", "ne") and not is_scalar(each.args[0]))
             conditions += [finite(arg) for each in masked for arg in each.args[1:] if is_scalar(arg)]
         needed = [stage.active or _ALWAYS, *stage.scalar_stores.values()]
         on_device = dependents([*needed, *conditions], self.inputs, self.device_inputs)

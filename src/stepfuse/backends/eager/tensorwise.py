@@ -19,14 +19,13 @@ from stepfuse.backends.eager.operands import (
     offsets_like,
     split_like,
 )
+from stepfuse.backends.eager.sparse import summed_rows
 from stepfuse.backends.host_calls import call_results
 from stepfuse.backends.interpreter import evaluate, from_blocks, to_blocks
-from stepfuse.backends.runner import IdOutOfRange, Member, Number, Operands, Runner
+from stepfuse.backends.runner import Member, Number, Operands, Runner
 from stepfuse.graph.hyperparameters import read_number
 from stepfuse.graph.nodes import Level, Node, walk
 from stepfuse.graph.stages import Program, Stage, is_prologue_input, is_sweep_input
-from stepfuse.storage.choice import working_dtype
-from stepfuse.tensors.sparse import add_rows
 
 
 def _on_host(number: Number) -> Tensor:
@@ -58,16 +57,13 @@ class _Part:
         self.rows: Tensor | None = None
         self.shape = self.model.shape
 
-    def group_ids(self, grad: Node, ids: Tensor) -> None:
-        """Narrow the walk to the rows that the ids name, with the values of equal ids added up."""
-        height, width = self.member.geometry.height, self.member.geometry.width
-        self.rows, inverse = ids.unique(return_inverse=True)
-        self.shape = torch.Size((self.rows.shape[0], width))
-        values = self.slots.pop(grad).reshape(ids.shape[0], width).to(working_dtype(grad.dtype))
-        self.values[grad] = add_rows(values.new_zeros(self.shape), inverse, values)
+    def group_ids(self, grad: Node, ids: Tensor, at: int) -> None:
+        """Narrow the walk to the rows that the ids name."""
+        self.rows, self.values[grad] = summed_rows(ids, self.slots.pop(grad), self.member, at)
+        self.shape = self.values[grad].shape
         for slot, tensor in self.slots.items():
             if slot.level is Level.ELEMENT:
-                self.slots[slot] = tensor.view(height, width)
+                self.slots[slot] = tensor.view(self.member.geometry.height, self.member.geometry.width)
 
     def read(self, slot: Node) -> Tensor:
         """A copy, since results are written in place and autograd may have saved this."""
@@ -148,10 +144,7 @@ class TensorwiseRunner(Runner):
             slots = dict(zip(program.slots, map(as_real, operands.tensors[at::count]), strict=True))
             self._parts.append(part := _Part(member, slots, operands.settings[member.group]))
             if program.sparse and program.grad:
-                ids = operands.ids[at]
-                if not tracing and ids.numel() and not 0 <= ids.min() <= ids.max() < member.geometry.height:
-                    raise IdOutOfRange(at)
-                part.group_ids(program.grad, ids)
+                part.group_ids(program.grad, operands.ids[at], at)
             for slot in () if tracing else program.counts:
                 # vmap hides the values of a batch, and a count is the same throughout it.
                 check_counts(torch.func.debug_unwrap(slots[slot]).flatten().tolist())

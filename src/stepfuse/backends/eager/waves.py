@@ -13,11 +13,10 @@ from stepfuse.backends.eager.operands import offsets_like
 from stepfuse.backends.eager.prologue import Scalar
 from stepfuse.backends.eager.sweeps import Sweep
 from stepfuse.backends.interpreter import from_blocks, to_blocks
-from stepfuse.backends.runner import Member
 from stepfuse.graph.nodes import Level, Node
 
-# Elements of a wave for each thread of a CPU. Formats have more temporaries to keep in its cache.
-_ON_LISTS_PER_THREAD, _ON_ONE_TENSOR_PER_THREAD = 1 << 17, 1 << 16
+# Elements of a wave for each thread of a CPU: few enough for its cache, and enough to be worth a call.
+_PER_THREAD = 1 << 17
 # With fewer elements than this, a device would spend its time on launches.
 _SMALLEST_DEVICE_WAVE = 1 << 20
 # torch's own foreach steps have up to this many.
@@ -52,11 +51,11 @@ def _divide(sizes: tuple[int, ...], limit: int, units: tuple[int, ...] | int | N
     return [*waves, Wave(members)] if members else waves
 
 
-def waves_of(sweep: Sweep, members: Sequence[Member], for_cache: bool) -> list[Wave]:
-    sizes = tuple([each.geometry.size for each in members])
+def waves_of(sweep: Sweep, models: list[Tensor], for_cache: bool) -> list[Wave]:
+    sizes = tuple(map(Tensor.numel, models))
     temporaries = sweep.listing.temporaries
     if for_cache and (temporaries or sweep.listing.calls != 1):
-        limit = torch.get_num_threads() * (_ON_LISTS_PER_THREAD if sweep.on_lists else _ON_ONE_TENSOR_PER_THREAD)
+        limit = torch.get_num_threads() * _PER_THREAD
     elif not sweep.on_lists:
         # Four-byte temporaries and copies, in no more memory than one two-byte temporary of every tensor takes.
         limit = max(sum(sizes) // (2 * (temporaries + len(sweep.listing.tensors))), _SMALLEST_DEVICE_WAVE)
@@ -70,7 +69,7 @@ def waves_of(sweep: Sweep, members: Sequence[Member], for_cache: bool) -> list[W
     if not cuts or sweep.levels - {Level.ELEMENT, Level.BLOCK}:
         return _divide(sizes, limit, None)
     return _divide(
-        sizes, limit, tuple(each.geometry.width for each in members) if Level.BLOCK in sweep.levels else _CACHE_LINE
+        sizes, limit, tuple(each.shape[1:].numel() for each in models) if Level.BLOCK in sweep.levels else _CACHE_LINE
     )
 
 

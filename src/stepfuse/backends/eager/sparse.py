@@ -1,0 +1,60 @@
+"""Sparse gradients: the rows that they name are copied out, stepped as a dense tensor, and copied back."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from stepfuse.backends.eager.multitensor import MultiTensorRunner
+from stepfuse.backends.eager.operands import is_tracing
+from stepfuse.backends.runner import IdOutOfRange, Member, Number, Operands
+from stepfuse.graph.nodes import Level, walk
+from stepfuse.storage.choice import working_dtype
+from stepfuse.tensors.sparse import add_rows
+
+
+def summed_rows(ids: Tensor, values: Tensor, member: Member, at: int) -> tuple[Tensor, Tensor]:
+    """The rows that the ids name, once each, and the sum of the values for each."""
+    height, width = member.geometry.height, member.geometry.width
+    if not is_tracing() and ids.numel() and not 0 <= ids.min() <= ids.max() < height:
+        raise IdOutOfRange(at)
+    rows, inverse = ids.unique(return_inverse=True)
+    values = values.reshape(ids.shape[0], width).to(working_dtype(values.dtype))
+    return rows, add_rows(values.new_zeros(rows.shape[0], width), inverse, values)
+
+
+class RowsRunner(MultiTensorRunner):
+    """For programs without random rounding, whose bits follow an element's place in the whole parameter."""
+
+    _rows: tuple[Tensor, ...] = ()
+
+    def bind(self, operands: Operands) -> None:
+        super().bind(operands)
+        assert self.program.grad
+        entries = operands.ids, self._tensors[self.program.grad], self.members, range(len(self.members))
+        self._rows, sums = zip(*map(summed_rows, *entries), strict=True)
+        self._tensors[self.program.grad] = list(sums)
+        self._waves.clear()
+
+    def run(self, stages: range, shared: Mapping[str, Number]) -> None:
+        program, due = self.program, self.program.stages[stages.start : stages.stop]
+        stored = [slot for stage in due for slot in stage.stores]
+        used = walk([*stored, *(root for stage in due for root in stage.sweep_roots)])
+        shapes = [(each.geometry.height, each.geometry.width) for each in self.members]
+        tables = {
+            slot: list(map(Tensor.view, self._tensors[slot], shapes))
+            for slot in program.slots
+            if slot in used and slot.level is Level.ELEMENT and slot is not program.grad
+        }
+        for slot, each in tables.items():
+            self._tensors[slot] = [table.index_select(0, rows) for table, rows in zip(each, self._rows, strict=True)]
+        super().run(stages, shared)
+        for slot in (each for each in stored if each in tables):
+            for table, rows, new in zip(tables[slot], self._rows, self._tensors[slot], strict=True):
+                table.index_copy_(0, rows, new)
+        self._tensors |= tables
+
+    def release(self) -> None:
+        super().release()
+        self._rows = ()
