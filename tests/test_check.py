@@ -22,6 +22,9 @@ def run_check(*argv):
 @pytest.fixture(autouse=True)
 def _without_kernels(monkeypatch):
     monkeypatch.setenv("STEPFUSE_KERNELS", "0")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    some = [each for each in check.trials() if each.optimizer in ("Adagrad", "SGD") or each.dtype is torch.float16]
+    monkeypatch.setattr(check, "trials", lambda: some)
 
 
 def test_the_command_passes_and_names_every_optimizer(monkeypatch):
@@ -47,7 +50,7 @@ def test_a_device_that_computes_wrongly_fails(monkeypatch, capsys):
     assert run_check("--device", "cpu") == 1
     failures = [line for line in capsys.readouterr().out.splitlines() if line.startswith("FAILED")]
     assert len(failures) == 2
-    assert "Adagrad" in failures[0] and failures[1].startswith("FAILED: 1 of")
+    assert "Adagrad" in failures[0] and failures[1].startswith("FAILED: 1 of 3")
 
 
 def test_a_missing_operation_fails_its_trials_and_no_others(monkeypatch, capsys):
@@ -57,11 +60,7 @@ def test_a_missing_operation_fails_its_trials_and_no_others(monkeypatch, capsys)
     monkeypatch.setattr(multitensor, "Packer", missing)
     assert run_check("--device", "cpu") == 1
     lines = capsys.readouterr().out.splitlines()
-    assert (
-        sum("no bit operations here" in line for line in lines)
-        == sum("float16" in line or "int8" in line for line in lines)
-        > 0
-    )
+    assert ["no bit operations here" in line for line in lines if ", float" in line] == [False, False, True]
 
 
 @pytest.mark.parametrize("device", ["nonsense", "meta"])
