@@ -86,6 +86,13 @@ def test_squares_neither_overflow_nor_vanish(dtype, backend, use_backend):
 
 
 @on_gpu_back_ends
+def test_a_very_tall_column(backend, use_backend):
+    x, tall = slot(GRAD, torch.float32), torch.randint(8, (270_000, 1)).float()
+    _, [[result]] = run(x, [reduction("sum", x, Level.COLUMN)], [tall], use_backend(backend))
+    assert result == tall.sum()
+
+
+@on_gpu_back_ends
 def test_a_maximum_passes_on_nan(backend, use_backend):
     tensors = [-1 - torch.rand(1, size) for size in (0, 5, 9000, 9000, 3)]
     tensors[3][0, 17], tensors[4][0, 1] = math.nan, math.inf

@@ -150,7 +150,8 @@ class GpuRunner(TableRunner):
             self.compile()
         if not self.line_sums:
             self.allocate_line_sums()
-        self._addresses[: len(program.slots)].flat[:] = operands.addresses
+        addresses = np.fromiter(operands.addresses, np.int64, len(operands.addresses))
+        self._addresses[: len(program.slots)] = addresses.reshape(-1, len(self.members))
         numbers = (each for group in self._groups for each in read_numbers(self.settings[group], program.numbers))
         self._numbers.flat[:] = self._encode(numbers)
         if program.calls:

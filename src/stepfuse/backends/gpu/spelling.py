@@ -110,6 +110,11 @@ class TritonPrinter(Printer):
     def operation(self, value: Node, args: list[str]) -> str:
         if value.op == "bitcast":
             return f"{args[0]}.to({carrier(value.dtype)}, bitcast=True)"
+        if value.op == "mul" and value in self.coarse:
+            for factor, decoded in (value.args, value.args[::-1]):
+                if factor.level is Level.TENSOR and decoded.op == "mul" and decoded.args[1].level is Level.BLOCK:
+                    units, scale = map(self.name, decoded.args)
+                    return f"{units} * ({scale} * {self.name(factor)})"  # one product per block, not one per element
         if value.dtype is torch.float32 and value.op in _EXACT and value not in self.coarse:
             return _EXACT[value.op].format(*args)
         return _OPERATIONS[value.op].format(*args)
