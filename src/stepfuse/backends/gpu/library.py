@@ -1,8 +1,7 @@
-# mypy: ignore-errors
 """The Triton functions that are the same for every program. Only generated code and the launcher import this."""
 
-import triton
-import triton.language as tl
+import triton  # type: ignore[import-untyped]
+import triton.language as tl  # type: ignore[import-untyped]
 
 from stepfuse.backends.gpu.numbers import ADDRESSED_DTYPES
 

@@ -150,8 +150,7 @@ class GpuRunner(TableRunner):
             self.compile()
         if not self.line_sums:
             self.allocate_line_sums()
-        addresses = np.fromiter(operands.addresses, np.int64, len(operands.addresses))
-        self._addresses[: len(program.slots)] = addresses.reshape(-1, len(self.members))
+        self._addresses[: len(program.slots)] = np.asarray(operands.addresses).reshape(-1, len(self.members))
         numbers = (each for group in self._groups for each in read_numbers(self.settings[group], program.numbers))
         self._numbers.flat[:] = self._encode(numbers)
         if program.calls:
