@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from itertools import accumulate, repeat
+from functools import cached_property, partial
+from itertools import repeat
 from operator import attrgetter
 from types import MappingProxyType
 from typing import Any
@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepfuse.backends.choice import backend_for
+from stepfuse.backends.cpu.gradient_scan import gradient_scan
 from stepfuse.plan.planner import Selection
 from stepfuse.tensors.state import CodedState, State
 
@@ -19,10 +21,18 @@ Groups = Sequence[Mapping[str, Any]]
 
 grad_of = attrgetter("grad")
 NO_STATE: Any = MappingProxyType({})
+# From this many parameters without a gradient on, a native scan is worth its call.
+_MANY_IDLE = 64
 
 
 def params_of(groups: Groups) -> list[Tensor]:
-    return [param for group in groups for param in group["params"]]
+    """It may be a group's own list."""
+    if len(groups) == 1 and type(params := groups[0]["params"]) is list:
+        return params
+    params = []
+    for group in groups:
+        params += group["params"]
+    return params
 
 
 def label_of(groups: Groups, group: int, index: int) -> str:
@@ -62,26 +72,19 @@ def select_where(optimizer: torch.optim.Optimizer, wanted: Callable[[Tensor], An
 
 class GradientScan:
     def __init__(self) -> None:
-        # Where each parameter was last seen: its group and its index there, by its id.
-        self._places: dict[int, tuple[int, int]] = {}
+        self._many_were_idle = False
+
+    @cached_property
+    def _scan(self) -> Callable[[list[Tensor]], Sequence[int]]:
+        return gradient_scan(backend_for(torch.device("cpu"), set())[1] is None)
 
     def select(self, optimizer: torch.optim.Optimizer) -> Selection:
-        groups = optimizer.param_groups
-        params = [param for group in groups for param in group["params"] if param.grad is not None]
-        total = 0
-        for group in groups:
-            total += len(group["params"])
-        return select(optimizer, range(total) if len(params) == total else self._positions(groups, params), params)
-
-    def _positions(self, groups: Groups, params: list[Tensor]) -> list[int]:
-        lists = [group["params"] for group in groups]
-        try:
-            places = list(map(self._places.__getitem__, map(id, params)))
-            are_there = all([lists[group][index] is param for (group, index), param in zip(places, params)])  # noqa: B905, C419
-        except LookupError:
-            are_there = False
-        if not are_there:
-            self._places = {id(param): (at, index) for at, each in enumerate(lists) for index, param in enumerate(each)}
-            places = list(map(self._places.__getitem__, map(id, params)))
-        starts = [0, *accumulate(map(len, lists))]
-        return [starts[group] + index for group, index in places]
+        params = params_of(optimizer.param_groups)
+        total = len(params)
+        if self._many_were_idle:
+            positions = self._scan(params)
+            selection = select(optimizer, positions, list(map(params.__getitem__, positions))).with_gradients()
+        else:
+            selection = select(optimizer, range(total), params).with_gradients()
+        self._many_were_idle = total - len(selection.params) >= _MANY_IDLE
+        return selection

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from array import array
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
@@ -65,7 +66,7 @@ class Operands(NamedTuple):
     """
 
     tensors: Sequence[Tensor]
-    addresses: Sequence[int]  # of `tensors`, if the runner takes addresses
+    addresses: array[int]  # of `tensors`, if the runner takes addresses
     ids: Sequence[Tensor]  # for each member: contiguous int64, in any order, with repeats, not checked for range
     settings: Sequence[Mapping[str, Any]]  # of every group of the optimizer
 

@@ -46,8 +46,10 @@ class TableRunner(Runner):
                 self.point_scratch(value, [flat.data_ptr() + start * value.dtype.itemsize for start in starts])
 
     def run(self, stages: range, shared: Mapping[str, Number]) -> None:
+        if stages and not self.program.wholes:
+            return self.launch(stages, shared)
         first = stages.start
-        for index in stages if self.program.wholes else ():
+        for index in stages:
             if wholes := [each for each in self.program.stages[index].stores if each.op == "whole"]:
                 self._run_through_torch(range(first, index + 1), wholes, shared)
                 first = index + 1

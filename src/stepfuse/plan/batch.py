@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
 from operator import call, itemgetter
+from struct import Struct
 from typing import Any
 
 import torch
@@ -14,7 +16,7 @@ from stepfuse.backends.runner import IdOutOfRange, Number, Operands
 from stepfuse.plan.param_plan import ParamPlan
 from stepfuse.plan.recipe import Route
 from stepfuse.tensors.memory import address_of, check_not_freed, checked_bounds
-from stepfuse.tensors.meta import Refusal
+from stepfuse.tensors.meta import Guard, Refusal, quick_guard_of
 from stepfuse.tensors.shards import local, placed_like
 from stepfuse.tensors.sparse import OUT_OF_RANGE, densified, entries_of
 from stepfuse.tensors.specs import TensorSpec
@@ -32,18 +34,24 @@ class Checklist:
         """`indices` says which of the step's parameters these are; None stands for all."""
         self.plans, self.indices = plans, range(len(plans)) if indices is None else indices
         self.recipe = recipe = plans[0].recipe
-        _, self.members, self._guards, placements, sizes, addresses, *_ = zip(*plans, strict=True)
+        _, self.members, self._guards, placements, sizes, addresses, _, _, direct = zip(*plans)  # noqa: B905
+        self.is_direct = all(direct)
+        self._fetches = 0
+        self._guard_of_all: Guard | None = None
         self._placements = list(placements) if recipe.signature.sharding else None
         self._state_sizes = sum(sizes)
-        self._addresses = list(chain.from_iterable(zip(*addresses, strict=True)))
+        self._addresses = list(chain.from_iterable(zip(*addresses)))  # noqa: B905
         self._getters = list(map(itemgetter, recipe.state_keys))
         self.grad_count = 0 if recipe.route is Route.NONE else len(plans)
         self._pick: Callable[[Any], Any] | None = None
         if indices is not None:
             self._pick = itemgetter(*indices) if len(indices) > 1 else itemgetter(slice(indices[0], indices[0] + 1))
 
-    def fetch(self, lists: Lists) -> tuple[list[Tensor], list[int], Sequence[Tensor]] | None:
-        """The local tensors slot by slot, the addresses of all but the gradients, and the parameters."""
+    def _is_ordinary(self) -> bool:
+        return all(plan.recipe.is_ordinary for plan in self.plans)
+
+    def fetch(self, lists: Lists) -> tuple[list[Tensor], Sequence[Tensor]] | None:
+        """The local tensors, slot by slot, and the parameters."""
         params, grads, states = lists if self._pick is None else map(self._pick, lists)
         columns = [grads] if self.grad_count else []
         if self.recipe.uses_param:
@@ -59,12 +67,20 @@ class Checklist:
             if self.grad_count:
                 columns[0] = list(map(placed_like, grads, params))
             columns = [list(map(local, column)) for column in columns]
-        if sum(map(len, states)) != self._state_sizes or not all(map(call, self._guards, *columns)):
+        tensors: list[Tensor] = []
+        for column in columns:
+            tensors += column
+        if sum(map(len, states)) != self._state_sizes:
             return None
-        tensors = list(chain(*columns))
+        if not (self._guard_of_all and self._guard_of_all(*tensors)):
+            if not all(map(call, self._guards, *columns)):
+                return None
+            # One guard is faster than many, once it has paid for its making.
+            self._fetches += 1
+            self._guard_of_all = quick_guard_of(tensors) if self._fetches == 2 and self._is_ordinary() else None
         if self._addresses and list(map(address_of, tensors[self.grad_count :])) != self._addresses:
             return None
-        return tensors, self._addresses, params
+        return tensors, params
 
 
 class Batch(Checklist):
@@ -76,18 +92,24 @@ class Batch(Checklist):
         self.runners = [recipe.backend(each, self.members, recipe.signature.param.device) for each in programs]
         # For each runner, how many stages run before any batch writes.
         self.ahead = [len(each.reading) if self.sharding else each.ahead for each in programs]
-        self._indirect = [at for at, plan in enumerate(plans) if plan.recipe.route not in (Route.DIRECT, Route.NONE)]
-        self._copied = [
-            (slot * len(plans) + at, plan.recipe.specs[slot]) for at, plan in enumerate(plans) for slot in plan.copied
-        ]
-        self._writes_grads = bool(self.grad_count) and any(recipe.update.slots[0] in each.stores for each in programs)
+        self._indirect: list[int] = []
+        self._copied: list[tuple[int, TensorSpec]] = []
+        for at, plan in () if self.is_direct else enumerate(plans):
+            self._indirect += [at] * (plan.recipe.route not in (Route.DIRECT, Route.NONE))
+            self._copied += [(slot * len(plans) + at, plan.recipe.specs[slot]) for slot in plan.copied]
+        self._writes_grads = recipe.writes_grad
+        self._table = array("q", [0] * self.grad_count + self._addresses)
+        self._pack = Struct(f"{len(self._table) if self._copied else self.grad_count}q").pack_into
+        # What an earlier turn has written must be read again.
+        starts = [0] * len(programs) if turn and not self.sharding else self.ahead
+        self._rest = [(each, range(start, each.program.writing.stop)) for each, start in zip(self.runners, starts)]  # noqa: B905
 
     def bind(self, lists: Lists, settings: Sequence[Mapping[str, Any]]) -> Binding | None:
         """Hand this step's tensors to the runners. Returns None, having changed nothing, if a plan does not fit."""
         fetched = self.fetch(lists)
         if fetched is None:
             return None
-        (tensors, addresses, params), count = fetched, self.grad_count
+        (tensors, params), count = fetched, self.grad_count
         written = tensors[:count] if self._writes_grads else params
         if self.sharding:
             wholes = [lists[1][at] for at in self.indices] if self._writes_grads else params
@@ -99,15 +121,16 @@ class Batch(Checklist):
                 copies.append((tensors[at], copy := _copy(tensors[at], spec)))
                 tensors[at] = copy
             if self.recipe.has_addresses:
-                grads = tensors[:count]
-                fresh = list(map(address_of, tensors if self._copied else grads))
+                # The others are in the table from the start, and `fetch` has just found them there.
+                moving = tensors if self._copied else tensors[:count]
+                addresses = list(map(address_of, moving))
                 if count:
-                    check_not_freed(grads, fresh[:count], "its gradient")
-                addresses = fresh if self._copied else fresh + addresses
+                    check_not_freed(tensors[:count] if self._copied else moving, addresses, "its gradient")
+                self._pack(self._table, 0, *addresses)
             elif self.recipe.signature.param.device.type != "meta":
                 for at in range(count):
                     self._check_gradient(tensors[at], at)
-            operands = Operands(tensors, addresses, ids, settings)
+            operands = Operands(tensors, self._table, ids, settings)
             for runner in self.runners:
                 runner.bind(operands)
         except IdOutOfRange as error:
@@ -148,13 +171,10 @@ class Batch(Checklist):
         _, written, copies = binding
         if self.recipe.backend.takes_addresses:
             _increment_version(written)
-        starts = self.ahead
-        if self.turn:  # what has been read so far is from before the earlier turns
-            starts = self.ahead if self.sharding else [0] * len(starts)
-            for original, copy in copies:
-                copy.copy_(original.reshape(copy.shape))
-        for runner, start in zip(self.runners, starts):  # noqa: B905
-            runner.run(range(start, runner.program.writing.stop), shared)
+        for original, copy in copies if self.turn else ():
+            copy.copy_(original.reshape(copy.shape))
+        for runner, stages in self._rest:
+            runner.run(stages, shared)
             runner.release()
         for original, copy in copies:
             original.copy_(copy.view_as(original))

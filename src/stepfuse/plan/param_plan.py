@@ -9,11 +9,18 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from stepfuse.backends.runner import FIELDS, Member
-from stepfuse.graph.nodes import GRAD, PARAM
+from stepfuse.graph.nodes import PARAM
 from stepfuse.plan.recipe import Recipe, Route
-from stepfuse.tensors.memory import address_of, are_apart, checked_bounds, find_shared_element, overlaps_itself
+from stepfuse.tensors.memory import (
+    address_of,
+    are_apart,
+    checked_bounds,
+    find_shared_element,
+    overlaps_itself,
+    pack_bounds,
+)
 from stepfuse.tensors.meta import Guard, Refusal, guard_of
-from stepfuse.tensors.shards import is_flattened_shard, local, placed_like
+from stepfuse.tensors.shards import local, placed_like
 
 _pack_record = struct.Struct(f"{len(FIELDS)}q").pack
 
@@ -27,12 +34,13 @@ class ParamPlan(NamedTuple):
     guard: Guard  # takes the local part of each slot's tensor
     placement: Any  # DTensor's description of the parameter
     state_size: int
-    # These three are of the parameter and its state. Gradients move on every step.
+    # These two are of the parameter and its state. Gradients move on every step.
     addresses: tuple[int, ...]
-    starts: tuple[int, ...]
-    ends: tuple[int, ...]
+    bounds: bytes
     # The slots whose tensors are not in the programs' layout, and so are copied in and out.
     copied: tuple[int, ...]
+    # Whether nothing needs converting or copying.
+    is_direct: bool
 
 
 def member_of(recipe: Recipe, group: int, position: int) -> Member:
@@ -46,12 +54,8 @@ def _name(key: str) -> str:
     return "the parameter" if key == PARAM else f"state {key!r}"
 
 
-def plan_param(
-    recipe: Recipe, group: int, position: int, param: Tensor, grad: Any, state: Mapping[str, Any], is_fresh: bool
-) -> ParamPlan:
-    """Check a parameter and its state in full. State that `is_fresh` was just allocated by the recipe."""
-    if recipe.reduces and is_flattened_shard(param):
-        raise Refusal("this step needs norms of whole tensors, which the original FSDP hides; use fully_shard")
+def plan_param(recipe: Recipe, member: Member, param: Tensor, grad: Any, state: Mapping[str, Any]) -> ParamPlan:
+    """Check a parameter and its state in full."""
     has_grad, sharding = recipe.route is not Route.NONE, recipe.signature.sharding
     held = [param] * recipe.uses_param + [state[key] for key in recipe.state_keys]
     if recipe.is_differentiable and any(each.is_leaf and each.requires_grad for each in held):
@@ -60,28 +64,32 @@ def plan_param(
         grad, held = local(placed_like(grad, param)), list(map(local, held))
 
     specs = recipe.specs[has_grad:]
-    bounds = [
-        each for tensor, spec in zip(held, specs, strict=True) if (each := checked_bounds(tensor, _name(spec.key)))
-    ]
-    starts, ends = zip(*bounds, strict=True) if bounds else ((), ())
+    bounds = [checked_bounds(tensor, _name(spec.key)) for tensor, spec in zip(held, specs, strict=True)]
+    if not are_apart(bounds) and (pair := find_shared_element(held)):
+        raise Refusal(f"{_name(specs[pair[1]].key)} shares memory with {_name(specs[pair[0]].key)}")
     copied = [int(has_grad)] * recipe.param_is_copied
-    if not is_fresh:
-        if not are_apart(starts, ends) and (pair := find_shared_element(held)):
-            raise Refusal(f"{_name(specs[pair[1]].key)} shares memory with {_name(specs[pair[0]].key)}")
-        for at, (tensor, spec) in enumerate(zip(held, specs, strict=True), has_grad):
-            if spec.key not in (GRAD, PARAM) and not spec.describes(tensor):
-                if overlaps_itself(tensor.shape, tensor.stride()):
-                    raise Refusal(f"several elements of {_name(spec.key)} share one memory location")
-                copied.append(at)
-    is_ordinary = recipe.has_addresses or not (recipe.signature.param.kind or recipe.state.takes_subclasses)
+    for at, (tensor, spec) in enumerate(zip(held, specs, strict=True), has_grad):
+        if spec.key != PARAM and not spec.describes(tensor):
+            if overlaps_itself(tensor.shape, tensor.stride()):
+                raise Refusal(f"several elements of {_name(spec.key)} share one memory location")
+            copied.append(at)
     return ParamPlan(
         recipe,
-        member_of(recipe, group, position),
-        guard_of([grad, *held] if has_grad else held, is_ordinary and not (has_grad and grad.is_sparse)),
+        member,
+        guard_of([grad, *held] if has_grad else held, recipe.is_ordinary),
         getattr(param, "_spec", None) if sharding else None,
         len(state),
         tuple(map(address_of, held)) if recipe.has_addresses else (),
-        starts,
-        ends,
+        b"".join(bounds),
         tuple(copied),
+        recipe.route in (Route.DIRECT, Route.NONE) and not copied,
     )
+
+
+def plan_alike(model: ParamPlan, member: Member, param: Tensor, state: Mapping[str, Tensor]) -> ParamPlan:
+    """The same in less time, for a plain parameter that looks like the model's, and state that was just allocated."""
+    addresses = tuple(map(address_of, state.values()))
+    bounds = [pack_bounds(start, start + each.nbytes) for start, each in zip(addresses, state.values()) if start]  # noqa: B905
+    bounds.append(checked_bounds(param, _name(PARAM)))
+    addresses = address_of(param), *addresses
+    return ParamPlan(model.recipe, member, model.guard, None, len(state), addresses, b"".join(bounds), *model[-2:])

@@ -14,17 +14,18 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from stepfuse.backends.runner import CountsFull, Number
 from stepfuse.graph.nodes import COUNT_LIMIT
-from stepfuse.plan.batch import Binding, Checklist, Lists
+from stepfuse.plan.batch import Checklist, Lists
 from stepfuse.plan.context import Circumstances, Context
 from stepfuse.plan.exchange import Exchange
 from stepfuse.plan.param_plan import ParamPlan
-from stepfuse.plan.schedule import Schedule
+from stepfuse.plan.schedule import Bindings, Schedule
 from stepfuse.plan.settings import Settings, SettingsReader
 from stepfuse.tensors.meta import Refusal
 from stepfuse.tensors.shards import is_dtensor
 from stepfuse.tensors.state import State
 from stepfuse.update.update import Occasion, UpdateBuilder, Variant
 
+_HAS_DISTRIBUTED = torch.distributed.is_available()
 STEP = Occasion()
 _NO_EXCHANGE = Exchange({})
 
@@ -43,10 +44,12 @@ class Selection(NamedTuple):
     label: Callable[[Sequence[Mapping[str, Any]], int], str]
 
     def with_gradients(self) -> Selection:
-        present = [grad is not None for grad in self.grads]
-        if all(present):
-            return self
-        return Selection(self.groups, *(list(compress(each, present)) for each in self[1:5]), *self[5:])  # type: ignore[arg-type, call-overload]
+        for grad in self.grads:
+            if grad is None:
+                present = [grad is not None for grad in self.grads]
+                positions, params, grads, states = (list(compress(each, present)) for each in self[1:5])
+                return Selection(self.groups, positions, params, grads, states, self.keep, self.label)
+        return self
 
     def refused(self, index: int | None, cause: str) -> ValueError:
         return ValueError(f"{self.label(self.groups, self.positions[index or 0])}: {cause}")
@@ -71,7 +74,9 @@ class Planner:
         self._exchange: tuple[Context, Exchange] | None = None
 
     def context(self, settings: Settings, groups: Sequence[Mapping[str, Any]], occasion: Occasion = STEP) -> Context:
-        sizes = [len(group["params"]) for group in groups]
+        sizes = []
+        for group in groups:
+            sizes.append(len(group["params"]))
         circumstances = settings.choices, sizes, occasion, is_in_torch_dispatch_mode() or _is_tracing()
         context = self._context
         if circumstances != context.circumstances:
@@ -107,8 +112,8 @@ class Planner:
                 schedule, bindings, states = self._bind(context, None, settings, selection)
             shared = schedule.read(inputs)
             # Nothing can refuse the step any more.
-            for index, state in states.items():
-                selection.keep(selection, index, state)
+            for index in states:
+                selection.keep(selection, index, states[index])
             schedule.write(bindings, shared)
         except Refusal as refusal:
             raise selection.refused(refusal.index, refusal.cause) from None
@@ -119,7 +124,7 @@ class Planner:
 
     def _bind(
         self, context: Context, last: Schedule | None, settings: Settings, selection: Selection
-    ) -> tuple[Schedule, list[Binding], dict[int, State]]:
+    ) -> tuple[Schedule, Bindings, dict[int, State]]:
         """A bound schedule, and the states that are new. It tries the last schedule, then each parameter's last plan."""
         _, keys, params, grads, states, _, _ = selection
         if settings.visits_idle:
@@ -132,7 +137,7 @@ class Planner:
         plans: list[ParamPlan | None] = list(map(context.plans.get, keys))
         changed: dict[int, State] = {}
         for checks_each in (True,) if is_same else (False, True):
-            for index, plan in enumerate(plans):
+            for index, plan in enumerate(plans) if checks_each or not all(plans) else ():
                 if plan is None or (checks_each and Checklist([plan], [index]).fetch(lists) is None):
                     plans[index], state = self._plan(context, settings, selection, index)
                     if state is not states[index]:
@@ -163,7 +168,7 @@ class Planner:
     def _exchange_for(
         self, context: Context, settings: Settings, selection: Selection, plans: Sequence[ParamPlan | None]
     ) -> Exchange:
-        if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        if not (_HAS_DISTRIBUTED and torch.distributed.is_initialized()):
             return _NO_EXCHANGE
         if self._exchange and self._exchange[0] is context:
             exchange = self._exchange[1]

@@ -81,13 +81,18 @@ class Recipe:
         # What each slot's tensor must look like.
         self.specs: list[TensorSpec] = list(map(self.state.spec_of, update.slots))
         self.state_keys = tuple(each.key for each in self.specs if each.key not in (GRAD, PARAM))
+        self.writes_grad = any(each.grad in each.stores for each in programs)
         self.uses_param = any(each.key == PARAM for each in self.specs)
         self.param_is_copied = self.uses_param and not param.lies_as(strides)
         if self.param_is_copied and overlaps_itself(param.shape, param.strides or ()):
             raise Refusal("several of its elements share one memory location, as after expand(); clone it")
         self.reduces = any(each.reductions or each.wholes for each in programs)
-        # Equal for the parameters that one launch of each program can serve.
-        self.batch_key: Hashable = (*programs, backend, self.has_addresses, param.device, signature.mesh_id)
+        # Whether all its tensors are plain and dense.
+        self.is_ordinary = not observer and not (grad and grad.strides is None)
+        # Equal for the parameters that one launch of each program can serve. A frozenset remembers its hash.
+        self.batch_key: Hashable = frozenset(
+            [(*programs, backend, self.has_addresses, param.device, signature.mesh_id)]
+        )
 
     def _observer(self) -> str | None:
         """Why torch must see each operation of the step, if it must."""

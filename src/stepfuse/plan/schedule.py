@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
-from itertools import chain
+from operator import attrgetter
+from struct import iter_unpack
 from typing import Any
 
 from stepfuse.backends.runner import Number, Runner
@@ -14,47 +15,54 @@ from stepfuse.plan.exchange import Exchange
 from stepfuse.plan.param_plan import ParamPlan
 from stepfuse.tensors.memory import are_apart
 
+Bindings = list[tuple[Batch, Binding]]
+
+_bounds_of = attrgetter("bounds")
+
 
 class Schedule:
     """The batches for one choice of parameters. `keys` says which those are."""
 
     def __init__(self, keys: Sequence[int], plans: Sequence[ParamPlan | None], exchange: Exchange) -> None:
         self.keys, self._exchange = keys, exchange
-        self.turns = _turns(plans)
-        alike: dict[tuple[int, Hashable], list[int]] = defaultdict(list)
-        for at, plan in enumerate(plans):
-            if plan:
-                alike[self.turns.get(at, 0), plan.recipe.batch_key].append(at)
-        self.batches = [
-            Batch([plans[at] for at in indices], None if len(indices) == len(plans) else indices, turn)  # type: ignore[misc]
-            for (turn, _), indices in sorted(alike.items(), key=lambda pair: pair[0][0])
-        ]
+        present = list(filter(None, plans))
+        self.turns = {} if are_apart(map(_bounds_of, present)) else _turns(plans)
+        if len(present) == len(plans) and not self.turns and len({plan.recipe.batch_key for plan in present}) == 1:
+            self.batches = [Batch(present, None, 0)]
+        else:
+            alike: dict[tuple[int, Hashable], dict[int, ParamPlan]] = defaultdict(dict)
+            for at, plan in enumerate(plans):
+                if plan:
+                    alike[self.turns.get(at, 0), plan.recipe.batch_key][at] = plan
+            in_turn = sorted(alike.items(), key=lambda pair: pair[0][0])
+            self.batches = [Batch(list(some.values()), list(some), turn) for (turn, _), some in in_turn]
 
-        # The stages that run ahead of all writes, and the totals over all tensors, by their time.
+        # The stages that run ahead of all writes by their time, and the epoch of each total over all tensors.
         self._reading: dict[Time, list[tuple[Batch, Runner, range]]] = {time: [] for time in exchange.times}
         self._totals = dict(exchange.totals)
         self._zeros: dict[str, Number] = {}
         for batch in self.batches:
-            for runner, ahead in zip(batch.runners, batch.ahead, strict=True):
-                program = runner.program
-                self._zeros |= dict.fromkeys(program.shared, 0.0)
-                self._totals |= {name: epoch for name, (epoch, _) in program.totals.items()}
-                for time, stages in program.by_time(ahead):
-                    self._reading.setdefault(time, []).append((batch, runner, stages))
-        self._epochs = [
-            (
-                sorted(time for time in self._reading if time.epoch == epoch),
-                [n for n, e in self._totals.items() if e == epoch],
-            )
-            for epoch in sorted({*(time.epoch for time in self._reading), *self._totals.values()})
+            for runner, ahead in zip(batch.runners, batch.ahead):  # noqa: B905
+                if (program := runner.program).shared or ahead:
+                    self._zeros |= dict.fromkeys(program.shared, 0.0)
+                    self._totals |= {name: epoch for name, (epoch, _) in program.totals.items()}
+                    for time, stages in program.by_time(ahead):
+                        self._reading.setdefault(time, []).append((batch, runner, stages))
+        self._epochs = self._by_epoch() if self._reading or self._totals else []
+
+    def _by_epoch(self) -> list[tuple[list[Time], list[str]]]:
+        times, names = sorted(self._reading), sorted(self._totals)
+        return [
+            ([time for time in times if time.epoch == epoch], [name for name in names if self._totals[name] == epoch])
+            for epoch in sorted({*(time.epoch for time in times), *self._totals.values()})
         ]
 
-    def bind(self, lists: Lists, settings: Sequence[Mapping[str, Any]]) -> list[Binding] | None:
+    def bind(self, lists: Lists, settings: Sequence[Mapping[str, Any]]) -> Bindings | None:
         bindings = []
         for batch in self.batches:
             if (binding := batch.bind(lists, settings)) is None:
                 return None
-            bindings.append(binding)
+            bindings.append((batch, binding))
         return bindings
 
     def read(self, inputs: Mapping[str, Number]) -> Mapping[str, Number]:
@@ -68,7 +76,7 @@ class Schedule:
                     runner.run(stages, shared)
                 if self._exchange.meshes:
                     self._exchange.across_shards(time, work, parts)
-            for name in sorted(names):
+            for name in names:
                 for batch in self.batches:
                     for runner in () if batch.sharding else batch.runners:
                         if name in runner.program.totals:
@@ -76,21 +84,14 @@ class Schedule:
                 shared[name] = self._exchange.total(parts[name])
         return shared
 
-    def write(self, bindings: list[Binding], shared: Mapping[str, Number]) -> None:
-        for batch, binding in zip(self.batches, bindings):  # noqa: B905
+    def write(self, bindings: Bindings, shared: Mapping[str, Number]) -> None:
+        for batch, binding in bindings:
             batch.write(binding, shared)
 
 
 def _turns(plans: Sequence[ParamPlan | None]) -> dict[int, int]:
     """For each parameter whose memory or state's lies among another's: how many such go before it."""
-    present = list(filter(None, plans))
-    if are_apart(
-        [*chain.from_iterable(each.starts for each in present)], [*chain.from_iterable(each.ends for each in present)]
-    ):
-        return {}
-    spans = sorted(
-        (*bounds, at) for at, plan in enumerate(plans) if plan for bounds in zip(plan.starts, plan.ends, strict=True)
-    )
+    spans = sorted((*span, at) for at, plan in enumerate(plans) if plan for span in iter_unpack("2q", plan.bounds))
     clusters_of: dict[int, list[int]] = defaultdict(list)
     cluster = reach = -1
     for start, end, at in spans:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import ctypes
 import mmap
+import struct
 import sys
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterable, Sequence
 from itertools import combinations
 from operator import le
 from types import SimpleNamespace
@@ -18,8 +20,12 @@ from stepfuse.tensors.meta import Refusal, is_plain
 
 ADDRESSABLE = ("cpu", "cuda")
 _HUGE_PAGE = 2 << 20
+_RANGES = 2**26 - 5  # a prime
+# From here on NumPy sorts faster than Python.
+_MANY_BOUNDS = 256
 
-address_of = Tensor.data_ptr
+address_of, _offset_of = Tensor.data_ptr, Tensor.storage_offset
+pack_bounds = struct.Struct("2q").pack
 
 
 def span_of(tensor: Tensor) -> int:
@@ -30,28 +36,35 @@ def span_of(tensor: Tensor) -> int:
     return tensor.itemsize * (last + 1)
 
 
-def checked_bounds(tensor: Tensor, what: str) -> tuple[int, int] | None:
-    """Where a tensor's memory starts and ends, if it has any. Raises if its storage no longer covers it."""
+def checked_bounds(tensor: Tensor, what: str) -> bytes:
+    """Where a tensor's memory starts and ends, packed, if it has any. Raises if its storage no longer covers it."""
     if not is_plain(tensor) or not (span := span_of(tensor)):
-        return None
+        return b""
     storage, offset = tensor.untyped_storage(), int(tensor.storage_offset()) * tensor.itemsize
     if not (tensor.is_cpu or tensor.is_cuda):
-        start = (storage._cdata << 40) + offset  # other devices have no addresses, so each storage gets a range
+        # Other devices have no addresses, so each storage gets a range. Two that collide only take turns.
+        start = (storage._cdata % _RANGES << 36) + offset
     elif storage.nbytes() < offset + span or not (start := tensor.data_ptr()):
         raise Refusal(f"the storage of {what} has been freed or shrunk")
-    return start, start + span
+    return pack_bounds(start, start + span)
 
 
 def check_not_freed(tensors: Sequence[Tensor], addresses: Sequence[int], what: str) -> None:
     """The quick check, for tensors that move on every step: one without storage reports its offset as its address."""
-    if min(addresses) <= torch.complex128.itemsize * max(map(Tensor.storage_offset, tensors)):
-        for at, (tensor, address) in enumerate(zip(tensors, addresses, strict=True)):
+    if all(addresses) and not any(map(_offset_of, tensors)):
+        return
+    if min(addresses) <= torch.complex128.itemsize * max(map(_offset_of, tensors)):
+        for at, (tensor, address) in enumerate(zip(tensors, addresses, strict=False)):
             if address == tensor.storage_offset() * tensor.itemsize and tensor.numel():
                 raise Refusal(f"the storage of {what} has been freed or shrunk", at)
 
 
-def are_apart(starts: Sequence[int], ends: Sequence[int]) -> bool:
-    return all(map(le, sorted(ends), sorted(starts)[1:]))
+def are_apart(bounds: Iterable[bytes]) -> bool:
+    numbers = array("q", b"".join(bounds))
+    if len(numbers) < _MANY_BOUNDS:
+        return all(map(le, sorted(numbers[1::2]), sorted(numbers[::2])[1:]))
+    starts, ends = np.sort(np.frombuffer(numbers, np.int64).reshape(-1, 2).T)
+    return not (ends[:-1] > starts[1:]).any()
 
 
 def _as_array(tensor: Tensor) -> np.ndarray:

@@ -71,11 +71,16 @@ def meta_of(tensor: Tensor) -> TensorMeta:
     return TensorMeta(kind, tensor.dtype, tensor.device, shape, strides, 0, tensor.is_conj() or tensor.is_neg())
 
 
-def guard_of(tensors: Sequence[Tensor], are_ordinary: bool) -> Guard:
-    """A test of whether its arguments look like `tensors`. It is much faster for plain, dense, distinct ones."""
-    if _TensorGuards and are_ordinary and len(set(map(id, tensors))) == len(tensors):
+def quick_guard_of(tensors: Sequence[Tensor]) -> Guard | None:
+    """A test of whether its arguments look like these plain, dense tensors. It fails if one comes twice."""
+    if _TensorGuards and len(set(map(id, tensors))) == len(tensors):
         return _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-    return partial(_have_metas, list(map(meta_of, tensors)))
+    return None
+
+
+def guard_of(tensors: Sequence[Tensor], are_ordinary: bool) -> Guard:
+    """The same for any tensors."""
+    return (are_ordinary and quick_guard_of(tensors)) or partial(_have_metas, list(map(meta_of, tensors)))
 
 
 def _have_metas(metas: list[TensorMeta], *tensors: Any) -> bool:

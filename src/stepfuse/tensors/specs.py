@@ -33,6 +33,15 @@ class TensorSpec(NamedTuple):
         prefer_huge_pages(part)
         return part
 
+    def full(self, number: Any) -> Tensor:
+        """A tensor, whole if it is sharded, with `number` in each real number."""
+        _, dtype, device, shape, strides, sharding = self
+        value = complex(number, number) if dtype.is_complex else number
+        part = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        if shape:
+            prefer_huge_pages(part)
+        return sharding.wrap(part.fill_(value)) if sharding else part.fill_(value)
+
     def wrap(self, part: Tensor) -> Tensor:
         return self.sharding.wrap(part) if self.sharding else part
 

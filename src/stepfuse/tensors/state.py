@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from numbers import Real
 from typing import Any
 
@@ -46,15 +46,19 @@ def is_placed(value: Any, device: torch.device) -> bool:
     return (is_part or (value.is_cpu and value.is_shared())) and (value.device == device or value.numel() == 1)
 
 
-def fit(state: State, spec: StateSpec, initials: Mapping[str, Any]) -> State:
+def fit(state: State, spec: StateSpec, initials: Callable[[str], Any]) -> State:
     """The state for a step. The argument is left as it is, and returned if it fits already.
 
-    `initials` has the values of the hyperparameters that state may start from.
+    `initials` gives the values of the hyperparameters that state may start from.
     """
     if not state:
         fresh = CodedState() if spec.is_coded else {}
-        for name in spec.entries:
-            fresh |= _initial(name, spec, initials)
+        for name, tensors in spec.tensors.items():
+            if (number := spec.entries[name].kind.initial) == 0:
+                for each in tensors:
+                    fresh[each.key] = each.full(number)
+            else:
+                fresh |= _initial(name, spec, initials)
         return fresh or state
     usable = {name for name in spec.entries if holds(state, name) and not _is_outgrown(state, name, spec)}
     declared = [name for name, entry in spec.entries.items() if entry.is_declared]
@@ -94,7 +98,7 @@ def borrow(state: State, spec: StateSpec) -> State:
     for name, (wanted,) in spec.tensors.items():
         tensor = state.get(name)
         if tensor is None and name in state and spec.entries[name].kind.optional:
-            filled |= _initial(name, spec, {})
+            filled |= _initial(name, spec, float, 0.0)
         elif not isinstance(tensor, Tensor) or tensor.layout is not torch.strided:
             raise Refusal(f"state {name!r} must be a dense tensor, not {tensor!r:.40}")
         elif local(tensor).shape != wanted.shape and (wanted.shape or tensor.numel() != 1):
@@ -149,17 +153,14 @@ def _is_untouched(state: State, name: str, spec: StateSpec) -> bool:
     return not real.is_meta and bool((real.signbit() & (real == 0)).all())
 
 
-def _initial(name: str, spec: StateSpec, initials: Mapping[str, Any], number: float | None = None) -> State:
+def _initial(name: str, spec: StateSpec, initials: Callable[[str], Any], number: float | None = None) -> State:
     stored, kind, *_ = spec.entries[name]
     if number is None:
-        value = initials[kind.initial] if isinstance(kind.initial, str) else kind.initial
+        value = initials(kind.initial) if isinstance(kind.initial, str) else kind.initial
         number = float(value.detach() if isinstance(value, Tensor) else value)
     if number and isinstance(stored, Blocks):
-        return _coded(spec.tensors[name][0]._replace(dtype=torch.float32).empty().fill_(number), stored, spec)
-    return {
-        each.key: each.wrap(each.empty().fill_(complex(number, number) if each.dtype.is_complex else number))
-        for each in spec.tensors[name]
-    }
+        return _coded(local(spec.tensors[name][0]._replace(dtype=torch.float32).full(number)), stored, spec)
+    return {each.key: each.full(number) for each in spec.tensors[name]}
 
 
 def _converted(state: Mapping[str, Any], name: str, spec: StateSpec) -> State:

@@ -335,3 +335,13 @@ def wait_for(_: Any, address: Any, count: Any) -> Any:
         builder.position_at_end(done)
 
     return types.void(types.int64, types.int64), generate
+
+
+@intrinsic
+def call(_: Any, function: Any, a: Any, b: Any) -> Any:
+    """Call the C function at an address. Its arguments, of which it may ignore the second, and its result are words."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.call(builder.inttoptr(args[0], ir.FunctionType(_I64, [_I64, _I64]).as_pointer()), args[1:])
+
+    return types.int64(types.int64, types.int64, types.int64), generate

@@ -63,7 +63,6 @@ class CpuRunner(TableRunner):
         self._groups, count = set(groups), len(members)
         self._records = array("q", b"".join(records))
         self._addresses = _zeros("q", count * (len(program.slots) + len(program.scratch)))
-        self._pack_addresses = struct.Struct(f"{count * len(program.slots)}q").pack_into
         self._numbers = _zeros("d", len(program.shared) + (max(groups) + 1) * len(program.numbers))
         self._pack_numbers = struct.Struct(f"{len(program.numbers)}d").pack_into
         self._packed: object = None
@@ -115,7 +114,7 @@ class CpuRunner(TableRunner):
     def bind(self, operands: Operands) -> None:
         program, settings = self.program, operands.settings
         self._operands, self.settings, self._kernel = operands, settings, _kernel(program)
-        self._pack_addresses(self._addresses, 0, *operands.addresses)
+        self._addresses[: len(operands.addresses)] = operands.addresses
         if program.counts and self._kernel(self._job_address + AUDIT):
             raise CountsFull
         if settings is not self._packed:
@@ -145,7 +144,7 @@ class CpuRunner(TableRunner):
             kernel(job)
 
     def launch(self, stages: range, shared: Mapping[str, Number]) -> None:
-        for at, name in enumerate(self.program.shared):
+        for at, name in enumerate(self.program.shared) if shared else ():
             self._numbers[at] = float(shared.get(name, 0.0))
         if (launch := self._launches.get(stages)) is None:
             tasks = list_tasks(self.program, stages, self._splits) if self._splits else array("q")
@@ -166,5 +165,5 @@ class CpuRunner(TableRunner):
         return sum(self._work[self.program.places[reduction] :: len(self.program.places)])
 
     def release(self) -> None:
-        super().release()
+        TableRunner.release(self)
         self._operands = None
