@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 import stepfuse
 from stepfuse import ops
 from stepfuse.backends import choice
-from stepfuse.backends.eager import EagerRunner, multitensor, waves
+from stepfuse.backends.eager import EagerRunner, multitensor, reductions, waves
 from stepfuse.backends.gpu.runner import GpuRunner
 from stepfuse.backends.interpreter import evaluate, number_function
 from stepfuse.graph.nodes import Level, node, slot
@@ -279,6 +279,7 @@ def test_a_trace_replays_counts_and_skips(case, mode):
 def test_sums_and_maxima_of_each_tensor(on_host, monkeypatch):
     monkeypatch.setattr(multitensor, "is_host", lambda device: on_host)
     monkeypatch.setattr(waves, "_PER_THREAD", 64)
+    monkeypatch.setattr(reductions, "_LARGEST_COPY", 50)
 
     def update(p, g, state, hp):
         return p + ops.total(g) + 1000 * Value(node("max", (g.node,), torch.float64, Level.TENSOR))

@@ -36,9 +36,9 @@ def offsets_like(model: Tensor, start: int) -> Tensor:
 
 
 def line_sum(reduction: Node, x: Tensor) -> Tensor:
-    """A sum whose reach is a row, a column or a matrix."""
+    """The sum of `x` with the reach of this reduction: a row, a column or a matrix."""
     dims = {Level.ROW: (-1,), Level.COLUMN: (-2,), Level.MATRIX: (-2, -1)}[reduction.level]
-    return (x * x if reduction.op == "square_sum" else x).sum(dims, keepdim=True)
+    return x.sum(dims, keepdim=True)
 
 
 def split_like(flat: Tensor, models: Sequence[Tensor]) -> list[Tensor]:

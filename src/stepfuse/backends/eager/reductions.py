@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 IDENTITY = {"sum": 0.0, "square_sum": 0.0, "max": -math.inf}
+# torch sums in float64 by way of a copy.
+_LARGEST_COPY = 1 << 18
 
 
 def combined(op: str, a: float, b: float) -> float:
@@ -17,7 +19,10 @@ def combined(op: str, a: float, b: float) -> float:
 
 
 def reduce_on_host(op: str, tensors: list[Tensor]) -> list[float]:
-    """In float64. No tensor may be empty."""
+    """In float64. The tensors are dense, and none is empty."""
+    if op != "max" and max(map(Tensor.numel, tensors)) > _LARGEST_COPY:
+        flats = (each.as_strided((each.numel(),), (1,)) for each in tensors)
+        return [sum(reduce_on_host(op, list(flat.split(_LARGEST_COPY)))) for flat in flats]
     if op == "square_sum":
         return [norm * norm for norm in map(Tensor.item, torch._foreach_norm(tensors, 2, torch.float64))]
     return list(

@@ -12,7 +12,7 @@ from torch import Tensor
 from stepfuse.backends.eager.dialects import ON_LISTS, ON_ONE_TENSOR
 from stepfuse.backends.eager.fusion import Fusion
 from stepfuse.backends.eager.listing import Listing
-from stepfuse.backends.eager.lowering import Lowering, expanded, finite, is_scalar
+from stepfuse.backends.eager.lowering import Lowering, expanded, finite, is_scalar, make
 from stepfuse.backends.eager.prologue import Prologue, dependents, inputs_of, inputs_typed
 from stepfuse.graph.nodes import GRAD, PARAM, Level, Node, node, walk
 from stepfuse.graph.stages import Program, is_sweep_input
@@ -98,6 +98,8 @@ class Sweep:
     def _root(self, target: Node, original: Node, value: Node) -> Node:
         """The value in the form in which it is stored or reduced."""
         is_store = target.op == "load"
+        if target.op == "square_sum" and target.level is not Level.TENSOR:
+            value = make("power", value, 2)  # here it can be done in place
         if is_store and value.op == "cast" and not is_scalar(value):
             value = value.args[0]  # the copy converts, and keeps only the low bits of an integer
             if value.op == "bit_and" and target.dtype.itemsize == 1 and value.args[1].op == "const":

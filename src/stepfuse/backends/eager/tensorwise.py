@@ -112,9 +112,10 @@ class _Part:
                 self.write(target, result, active)
             elif target.op == "whole":
                 self.values[target] = result.expand(self.shape)
+            elif target.level is Level.TENSOR:
+                self.values[target] = _reduce(target.op, result)
             else:
-                reduce = partial(_reduce, target.op) if target.level is Level.TENSOR else partial(line_sum, target)
-                self.values[target] = reduce(result)
+                self.values[target] = line_sum(target, result * result if target.op == "square_sum" else result)
         for target, value in stage.scalar_stores.items():
             self.write(target, self.values[value], active)
 
