@@ -89,7 +89,8 @@ def test_numbas_settings_are_no_obstacle(setting, reasons):
     code = """
         import torch, stepfuse, harness
         for dtype in (torch.float16, torch.bfloat16):
-            optimizer = stepfuse.Adam([param := torch.nn.Parameter(torch.ones(2, 40, dtype=dtype))], lr=0.5, master_bits=24)
+            param = torch.nn.Parameter(torch.ones(2, 40, dtype=dtype))
+            optimizer = stepfuse.Adam([param], lr=0.5, master_bits=24)
             harness.step(optimizer, [torch.ones_like(param)])
             assert param.eq(0.5).all()
             print(repr(optimizer.explain()))

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import stepfuse
+from stepfuse.backends.cpu.gradient_scan import gradient_scan
 from stepfuse.tensors import memory, meta
 
 from catalogue import every_case
@@ -101,7 +102,7 @@ def calls_made(action):
 @every_case
 def test_idle_parameters_cost_only_the_look_at_their_gradient(case):
     counts = []
-    for total in (20, 20, 400):  # the first run compiles
+    for total in (100, 100, 1000):  # the first run compiles
         params = make_params([(2, 3)] * total)
         optimizer, calls = case.make(params), []
         for active in (params[:4], params[4:8], params[2:6], params[6:10]):
@@ -111,6 +112,23 @@ def test_idle_parameters_cost_only_the_look_at_their_gradient(case):
             calls.append(calls_made(optimizer.step))
         counts.append(calls[1:])
     assert counts[1] == counts[2]
+
+
+def test_the_native_scan_finds_every_gradient():
+    class Tagged(torch.nn.Parameter):
+        pass
+
+    params = [*make_params([(2,)] * 200), torch.zeros(2), Tagged(torch.zeros(2)), Tagged(torch.zeros(2))]
+    optimizer = stepfuse.SGD([{"params": params[:50]}, {"params": params[50:]}], lr=1.0)
+    for active in ([0], [0, 49, 50, 199], [200, 201], [], range(203), [202]):
+        optimizer.zero_grad()
+        for at, param in enumerate(params):
+            param.data.zero_()
+            param.grad = torch.ones(2) if at in active else None
+        optimizer.step()
+        assert [at for at, param in enumerate(params) if param.any()] == list(active)
+    assert gradient_scan(True)(params) == [201, 202]  # subclasses are left to Python
+    assert gradient_scan(False)(params) == [202]
 
 
 def test_low_addresses_take_the_quick_check(monkeypatch):

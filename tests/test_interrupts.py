@@ -1,6 +1,7 @@
 """An exception at any call of a step leaves nothing behind that could make later steps wrong."""
 
 import copy
+import inspect
 import itertools
 import signal
 import sys
@@ -22,10 +23,10 @@ def was_interrupted(action, at):
 
     def tracer(frame, event, _):
         is_ours = frame.f_back and frame.f_back.f_code.co_filename.startswith(SOURCE)
-        # Python throws away what a generator raises as it is closed.
-        if is_ours and not frame.f_code.co_flags & 0x20 and "weakref" not in frame.f_code.co_filename:
-            if next(calls) == at:
-                raise KeyboardInterrupt
+        # Python throws away what is raised as a generator closes or a weak reference dies.
+        is_heard = not frame.f_code.co_flags & inspect.CO_GENERATOR and "weakref" not in frame.f_code.co_filename
+        if is_ours and is_heard and next(calls) == at:
+            raise KeyboardInterrupt
 
     sys.settrace(tracer)
     try:

@@ -60,7 +60,7 @@ def _keep(states: Any, selection: Selection, index: int, new: State) -> None:
 
 
 def select(optimizer: torch.optim.Optimizer, positions: Sequence[int], params: Sequence[Tensor]) -> Selection:
-    state = optimizer.state
+    state: Any = optimizer.state
     grads, states = list(map(grad_of, params)), list(map(state.get, params, repeat(NO_STATE)))
     return Selection(optimizer.param_groups, positions, params, grads, states, partial(_keep, state), label_at)
 

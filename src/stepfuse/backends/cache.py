@@ -23,7 +23,7 @@ def name_for(key: str) -> str:
 
 
 def with_cache_file(name: str, work: Callable[[Path | None], T]) -> T:
-    """Call `work` with the file of that name, which nobody else uses meanwhile, or with None if it cannot be written."""
+    """Call `work` with the file of that name, which nobody else uses meanwhile, or with None if that is unwritable."""
     try:
         root = Path(os.environ.get("STEPFUSE_CACHE_DIR") or Path(torch.hub.get_dir(), "stepfuse"))
         root.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -29,7 +29,9 @@ def apply_whole(value: Node, stack: Tensor, member: Member, settings: Sequence[M
     def function(wholes: Tensor) -> Tensor:
         result = value.attr(wholes, *(read_number(settings[member.group], each) for each in value.args[1:]))
         if result.shape != wholes.shape or result.device != wholes.device:
-            raise ValueError(f"the function given to ops.whole must keep the shape {tuple(wholes.shape)} and the device")
+            raise ValueError(
+                f"the function given to ops.whole must keep the shape {tuple(wholes.shape)} and the device"
+            )
         return result.to(wholes.dtype)
 
     with torch._C._DisableAutocast(), usable_threads():

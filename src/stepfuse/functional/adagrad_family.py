@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import Tensor
 
+from stepfuse.functional.lists import step_lists
 from stepfuse.optimizers.adadelta import Adadelta
 from stepfuse.optimizers.adafactor import Adafactor
 from stepfuse.optimizers.adagrad import Adagrad
 from stepfuse.optimizers.rmsprop import RMSprop
-from stepfuse.functional.lists import step_lists
 
 
 def adagrad(

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from stepfuse.functional.lists import count_tensors, step_lists
 from stepfuse.optimizers.adam import Adam
 from stepfuse.optimizers.adamax import Adamax
 from stepfuse.optimizers.adamw import AdamW
@@ -15,7 +16,6 @@ from stepfuse.optimizers.lamb import LAMB
 from stepfuse.optimizers.nadam import NAdam, check_variant
 from stepfuse.optimizers.radam import RAdam
 from stepfuse.optimizers.sparse_adam import SparseAdam
-from stepfuse.functional.lists import count_tensors, step_lists
 
 
 def adam(

@@ -6,13 +6,13 @@ from typing import Any
 
 from torch import Tensor
 
+from stepfuse.functional.lists import count_tensors, step_lists
 from stepfuse.optimizers.asgd import ASGD
 from stepfuse.optimizers.lars import LARS, check_denominator
 from stepfuse.optimizers.lion import Lion
 from stepfuse.optimizers.muon import Muon, check_iteration
 from stepfuse.optimizers.rprop import Rprop
 from stepfuse.optimizers.sgd import SGD
-from stepfuse.functional.lists import count_tensors, step_lists
 
 
 def _buffer_state(params: list[Tensor], buffers: list[Tensor | None], dampening: float) -> dict[str, Any]:

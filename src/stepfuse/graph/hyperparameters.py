@@ -37,7 +37,7 @@ _SIZEABLE = 1e-12
 def describe(value: Any) -> Hashable:
     """The part of a setting that can select a kernel. Numeric tensors count as positive, so they need not be read."""
     if type(value) is float or (isinstance(value, Real) and not isinstance(value, bool)):
-        return _POSITIVE if value >= _SIZEABLE else _ZERO if value == 0 else _NEGATIVE if value < 0 else _TINY
+        return _ZERO if value == 0 else _NEGATIVE if value < 0 else _TINY if value < _SIZEABLE else _POSITIVE
     if value is None or isinstance(value, bool | str | torch.dtype):
         return value
     if isinstance(value, torch.Tensor):

@@ -133,7 +133,7 @@ class Context:
                 return None, state
             fitted = self.fitted_state(position, state, recipe, settings)
             plan = plan_param(recipe, member_of(recipe, group, position), param, grad, fitted)
-            if likeness and self._can_be_a_model(plan):
+            if likeness and grad is not None and self._can_be_a_model(plan):
                 self._models[likeness] = _Model(plan, guard_of([param, grad], recipe.is_ordinary))
         if recipe.reduces and is_flattened_shard(param):
             raise Refusal("this step needs norms of whole tensors, which the original FSDP hides; use fully_shard")

@@ -92,7 +92,7 @@ def _tensor_sums(program: Program, time: Time) -> Iterator[tuple[Node, bool, Has
 
 
 class _MeshSums:
-    """A buffer has a row for every parameter on the mesh, and takes one all-reduce for each dimension that splits any."""
+    """A buffer has a row for every parameter on the mesh, and takes an all-reduce for each axis that splits any."""
 
     def __init__(self, recipes: Mapping[int, Recipe]) -> None:
         shardings = [each.signature.sharding for each in recipes.values() if each.signature.sharding]
@@ -136,7 +136,8 @@ class _MeshSums:
 
     def finish_line_sums(self, batch: Batch, runner: Runner, reduction: Node) -> None:
         """Their sizes differ by parameter, so here all ranks need gradients for the same ones."""
-        along = 1 if reduction.level is Level.ROW else 2  # counted from the last dimension
+        # The summed dimension, counted from the last.
+        along = 1 if reduction.level is Level.ROW or reduction.args[0].level is Level.COLUMN else 2
         for axis in self._copies:
             split = [
                 each.sharding.split_dims[axis] == len(each.shape) - along for each in batch.members if each.sharding

@@ -47,8 +47,8 @@ class Selection(NamedTuple):
         for grad in self.grads:
             if grad is None:
                 present = [grad is not None for grad in self.grads]
-                positions, params, grads, states = (list(compress(each, present)) for each in self[1:5])
-                return Selection(self.groups, positions, params, grads, states, self.keep, self.label)
+                lists: Any = (list(compress(each, present)) for each in self[1:5])
+                return self._make((self.groups, *lists, self.keep, self.label))
         return self
 
     def refused(self, index: int | None, cause: str) -> ValueError:
@@ -125,7 +125,7 @@ class Planner:
     def _bind(
         self, context: Context, last: Schedule | None, settings: Settings, selection: Selection
     ) -> tuple[Schedule, Bindings, dict[int, State]]:
-        """A bound schedule, and the states that are new. It tries the last schedule, then each parameter's last plan."""
+        """A bound schedule, and the states that are new. It tries the last schedule, then the last plans."""
         _, keys, params, grads, states, _, _ = selection
         if settings.visits_idle:
             keys = [key if grad is not None else ~key for key, grad in zip(keys, grads, strict=True)]

@@ -55,7 +55,8 @@ class SettingsReader:
             choices = list(last.choices)
         else:
             seen, choices = [[_NOT_KEPT] * len(keys)] * len(groups), [(("", None),) * len(keys)] * len(groups)
-        values, now_seen = [], []
+        values = []
+        now_seen: list[Sequence[Any]] = []
         for number, group in enumerate(groups):
             current = list(map(group.get, keys, self._fallbacks))
             values.append(dict(zip(keys, current)))  # noqa: B905

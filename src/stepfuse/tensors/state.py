@@ -94,7 +94,7 @@ def copy_of(saved: State, spec: StateSpec) -> State:
 
 def borrow(state: State, spec: StateSpec) -> State:
     """The functional forms' counterpart of `fit`: the caller's tensors stay, and only a None is filled."""
-    filled = {}
+    filled: State = {}
     for name, (wanted,) in spec.tensors.items():
         tensor = state.get(name)
         if tensor is None and name in state and spec.entries[name].kind.optional:
@@ -137,8 +137,8 @@ def _is_outgrown(state: Mapping[str, Any], name: str, spec: StateSpec) -> bool:
         return value.is_floating_point() or tuple(value.shape) != wanted.whole_shape
     if outgrown := tuple(value.shape) != wanted.whole_shape:
         warnings.warn(
-            f"state {name!r} has shape {tuple(value.shape)} and its parameter now has {wanted.whole_shape}, so it starts "
-            "again; to keep it, resize it with the rest of the state",
+            f"state {name!r} has shape {tuple(value.shape)} and its parameter now has {wanted.whole_shape}, so it "
+            "starts again; to keep it, resize it with the rest of the state",
             stacklevel=2,
         )
     return outgrown

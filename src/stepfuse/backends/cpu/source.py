@@ -127,8 +127,9 @@ class _CpuPrinter(Printer):
                 self.fetch("grouping", GROUPING, "bounds", "counts", "ids", "positions", "links", "heads")
             with self.block("while True:"):
                 self.take_task()
-                for self.stage_index, self.stage in enumerate(self.program.stages):
-                    self.stage_operations(self.stage, OPERATIONS * self.stage_index)
+                for index, stage in enumerate(self.program.stages):
+                    self.stage, self.stage_index = stage, index
+                    self.stage_operations(stage, OPERATIONS * index)
                 with self.block("if chunks > 1:"):
                     self.emit(f"take_ticket(job + ({len(JOB)} + tensor) * 8)")
 
@@ -225,7 +226,7 @@ class _CpuPrinter(Printer):
                 self.emit("matrix += 1")
 
     def column_sums(self, reduction: Node, chunk: str) -> str:
-        """Where a chunk keeps its sums for `matrix`. Matrix and chunk both only grow, so their sum tells pairs apart."""
+        """Where a chunk keeps its sums for `matrix`. Matrix and chunk only grow, so their sum tells pairs apart."""
         earlier = _reaching(self.stage, Level.COLUMN).index(reduction)
         before = f"{len(_reaching(self.stage, Level.TENSOR))} * chunks + {earlier} * (matrices + chunks) * width"
         return f"partials + ({before} + (matrix + {chunk}) * width) * 8"
