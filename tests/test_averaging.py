@@ -89,6 +89,18 @@ def test_the_average_survives_checkpoints_and_starts_on_torchs():
     assert_identical(snapshot(second), snapshot(first))
 
 
+def test_the_average_goes_on_when_an_idle_parameter_is_brought_back():
+    params = make_params([(4,), (4,)])
+    optimizer = stepfuse.SGD(params, lr=1.0, ema_decay=0.5)
+    step(optimizer)
+    weights, average = params[1].data.clone(), wide(optimizer.state[params[1]]["ema"])
+    params[1].untyped_storage().resize_(0)
+    step(optimizer, [torch.ones(4), None])
+    params[1].data = weights
+    step(optimizer, [torch.ones(4), None])
+    assert_near(optimizer.state[params[1]]["ema"], (average + weights) / 2, 1e-6)
+
+
 def test_asking_for_an_average_that_is_not_there():
     optimizer = stepfuse.Adam(make_params())
     with pytest.raises(RuntimeError, match="ema_decay"):

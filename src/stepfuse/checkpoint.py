@@ -53,7 +53,7 @@ def load(optimizer: torch.optim.Optimizer, saved: StateDict, runtime: Runtime) -
         for own, theirs in zip(optimizer.param_groups, saved["param_groups"], strict=True)
     ]
     planner = Planner(runtime.builder)
-    context = planner.context(planner.read(groups), groups)
+    context = planner.context(planner.read(groups))
 
     everyone, remaining, states = select_where(optimizer, lambda _: True), dict(saved["state"]), {}
     keys = [key for group in saved["param_groups"] for key in group["params"]]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Mapping
 from itertools import accumulate
 from numbers import Real
 from typing import Any, NamedTuple
@@ -13,15 +13,15 @@ import torch
 from torch import Tensor
 
 from stepfuse.graph.nodes import COUNT_LIMIT
-from stepfuse.plan.param_plan import ParamPlan, member_of, plan_alike, plan_param
+from stepfuse.plan.lookalikes import Lookalikes, plan_like
+from stepfuse.plan.param_plan import ParamPlan, member_of, plan_param
 from stepfuse.plan.recipe import Recipe, Signature
 from stepfuse.plan.settings import Settings
-from stepfuse.tensors.meta import Guard, Refusal, TensorMeta, guard_of, meta_of
+from stepfuse.tensors.meta import Refusal, TensorMeta, meta_of
 from stepfuse.tensors.shards import Sharding, is_dtensor, is_flattened_shard, local, placed_like
 from stepfuse.tensors.state import State, borrow, fit, is_placed
 from stepfuse.update.update import Choices, Occasion, UpdateBuilder
 
-_USUAL = (Tensor, torch.nn.Parameter)
 _STATE_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
 
@@ -29,16 +29,9 @@ class Circumstances(NamedTuple):
     """What all plans of a step depend on, besides their own tensors."""
 
     choices: tuple[Choices, ...]
-    sizes: list[int]  # of the groups
+    sizes: tuple[int, ...]  # of the groups
     occasion: Occasion
     is_traced: bool
-
-
-class _Model(NamedTuple):
-    """The first plan of a parameter, after which to make those of others that pass `guard` with their gradient."""
-
-    plan: ParamPlan
-    guard: Guard
 
 
 class Context:
@@ -50,11 +43,9 @@ class Context:
         self._recipes: WeakValueDictionary[Signature, Recipe] = WeakValueDictionary()
         # By position, and by its complement for a parameter without a gradient.
         self.plans: dict[int, ParamPlan] = {}
-        self._models: dict[Hashable, _Model] = {}
-        # For each group, the first that has its choices.
-        firsts: dict[Choices, int] = {}
-        self._kinds = [firsts.setdefault(each, at) for at, each in enumerate(circumstances.choices)]
-        self.is_differentiable = any(dict(each).get("differentiable") for each in firsts)
+        lookalikes = {choices: Lookalikes() for choices in circumstances.choices}
+        self._lookalikes = [lookalikes[choices] for choices in circumstances.choices]
+        self.is_differentiable = any(dict(choices).get("differentiable") for choices in lookalikes)
 
     def group_of(self, position: int) -> int:
         return bisect_right(self._ends, position)
@@ -93,60 +84,43 @@ class Context:
             return last.recipe.signature.grad
         return meta._replace(strides=meta.dense_strides(), is_lazy_view=False)
 
-    def _initials(self, group: int, settings: Settings) -> Callable[[str], Any]:
-        """As in torch, state starts from the constructor's values and from the group's rate."""
-        return lambda key: (settings.values[group] if key == "lr" else self._builder.fallbacks)[key]
-
     def fitted_state(self, position: int, state: State, recipe: Recipe, settings: Settings) -> State:
         if self._builder.borrows_state:
             return borrow(state, recipe.state)
-        initials = self._initials(self.group_of(position), settings)
+
+        def initial(key: str) -> Any:
+            """As in torch, state starts from the constructor's values and from the group's rate."""
+            return (settings.values[self.group_of(position)] if key == "lr" else self._builder.fallbacks)[key]
+
         if not torch.is_inference_mode_enabled():
-            return fit(state, recipe.state, initials)
+            return fit(state, recipe.state, initial)
         with torch.inference_mode(False), torch.no_grad():
-            return fit(state, recipe.state, initials)
+            return fit(state, recipe.state, initial)
 
     def plan(
         self, position: int, param: Tensor, grad: Tensor | None, state: State, settings: Settings
     ) -> tuple[ParamPlan | None, State]:
         """The plan, if the parameter has work, and the state that it is for. That is a new dict if it had to change."""
-        group, key = self.group_of(position), position if grad is not None else ~position
-        is_new = (
-            grad is not None
-            and not state
-            and type(param) in _USUAL
-            and not param.is_nested
-            and not torch.is_inference_mode_enabled()
-            and not self.circumstances.is_traced
-        )
-        likeness = is_new and (param.size(), param.dtype, self._kinds[group], torch.get_default_dtype())
-        model = self._models.get(likeness)
-        if model and model.guard(param, grad):
-            recipe = model.plan.recipe
-            fitted = fit(state, recipe.state, self._initials(group, settings))
-            plan = plan_alike(model.plan, member_of(recipe, group, position), param, fitted)
+        group = self.group_of(position)
+        if grad is not None and not state and (model := self._lookalikes[group].find(param, grad)):
+            recipe = model.recipe
+            fitted = self.fitted_state(position, state, recipe, settings)
+            plan = plan_like(model, member_of(recipe, group, position), param, fitted)
         else:
-            recipe = self.recipe(
-                position, param, None if grad is None else self.gradient_meta(position, param, grad), state
-            )
+            grad_meta = None if grad is None else self.gradient_meta(position, param, grad)
+            recipe = self.recipe(position, param, grad_meta, state)
             if not recipe.update.programs:
                 return None, state
             fitted = self.fitted_state(position, state, recipe, settings)
             plan = plan_param(recipe, member_of(recipe, group, position), param, grad, fitted)
-            if likeness and grad is not None and self._can_be_a_model(plan):
-                self._models[likeness] = _Model(plan, guard_of([param, grad], recipe.is_ordinary))
+            if grad is not None and not state:
+                self._lookalikes[group].add(plan, param, grad)
         if recipe.reduces and is_flattened_shard(param):
             raise Refusal("this step needs norms of whole tensors, which the original FSDP hides; use fully_shard")
         if fitted is not state and param.is_cuda and torch.cuda.is_current_stream_capturing():
             raise Refusal("its state would be created or converted inside a CUDA graph; call preinitialize() first")
-        self.plans[key] = plan
+        self.plans[~position if grad is None else position] = plan
         return plan, fitted
-
-    def _can_be_a_model(self, plan: ParamPlan) -> bool:
-        recipe = plan.recipe
-        is_usual = recipe.has_addresses and recipe.uses_param and not recipe.signature.sharding
-        has_room = len(self._models) <= len(self.plans)  # a parameter that keeps changing shape must not fill it
-        return is_usual and has_room and not self._builder.borrows_state
 
 
 def _needs_float64(scalar: Any) -> bool:

@@ -11,14 +11,7 @@ from torch import Tensor
 from stepfuse.backends.runner import FIELDS, Member
 from stepfuse.graph.nodes import PARAM
 from stepfuse.plan.recipe import Recipe, Route
-from stepfuse.tensors.memory import (
-    address_of,
-    are_apart,
-    checked_bounds,
-    find_shared_element,
-    overlaps_itself,
-    pack_bounds,
-)
+from stepfuse.tensors.memory import address_of, are_apart, checked_bounds, find_shared_element, overlaps_itself
 from stepfuse.tensors.meta import Guard, Refusal, guard_of
 from stepfuse.tensors.shards import local, placed_like
 
@@ -84,12 +77,3 @@ def plan_param(recipe: Recipe, member: Member, param: Tensor, grad: Any, state: 
         tuple(copied),
         recipe.route in (Route.DIRECT, Route.NONE) and not copied,
     )
-
-
-def plan_alike(model: ParamPlan, member: Member, param: Tensor, state: Mapping[str, Tensor]) -> ParamPlan:
-    """The same in less time, for a plain parameter that looks like the model's, and state that was just allocated."""
-    addresses = tuple(map(address_of, state.values()))
-    bounds = [pack_bounds(start, start + each.nbytes) for start, each in zip(addresses, state.values()) if start]  # noqa: B905
-    bounds.append(checked_bounds(param, _name(PARAM)))
-    addresses = address_of(param), *addresses
-    return ParamPlan(model.recipe, member, model.guard, None, len(state), addresses, b"".join(bounds), *model[-2:])

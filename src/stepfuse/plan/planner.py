@@ -68,16 +68,13 @@ class Planner:
     def __init__(self, builder: UpdateBuilder, peers: Any = None) -> None:
         self.builder, self._peers = builder, peers
         self.read = SettingsReader(builder).read
-        self._context = Context(builder, Circumstances((), [], STEP, False))
+        self._context = Context(builder, Circumstances((), (), STEP, False))
         # A step takes its schedule out of here and puts it back at its end, so no exception leaves one half changed.
         self._schedules: dict[tuple[Context, int | None], Schedule] = {}
         self._exchange: tuple[Context, Exchange] | None = None
 
-    def context(self, settings: Settings, groups: Sequence[Mapping[str, Any]], occasion: Occasion = STEP) -> Context:
-        sizes = []
-        for group in groups:
-            sizes.append(len(group["params"]))
-        circumstances = settings.choices, sizes, occasion, is_in_torch_dispatch_mode() or _is_tracing()
+    def context(self, settings: Settings, occasion: Occasion = STEP) -> Context:
+        circumstances = settings.choices, settings.sizes, occasion, is_in_torch_dispatch_mode() or _is_tracing()
         context = self._context
         if circumstances != context.circumstances:
             self._schedules, self._exchange = {}, None
@@ -97,9 +94,7 @@ class Planner:
         action: str = "step",
     ) -> Mapping[str, Number]:
         """Returns the step's shared numbers. Callers that step their parameters in several parts number them."""
-        context = self.context(
-            settings, selection.groups, Occasion(action, tuple(inputs)) if inputs or action != "step" else STEP
-        )
+        context = self.context(settings, Occasion(action, tuple(inputs)) if inputs or action != "step" else STEP)
         schedule = self._schedules.pop((context, part), None)
         # Unlike a context manager's exit, no Python runs here that an interrupt could cut short.
         was_enabled = is_grad_enabled()
@@ -126,7 +121,8 @@ class Planner:
         self, context: Context, last: Schedule | None, settings: Settings, selection: Selection
     ) -> tuple[Schedule, Bindings, dict[int, State]]:
         """A bound schedule, and the states that are new. It tries the last schedule, then the last plans."""
-        _, keys, params, grads, states, _, _ = selection
+        _, positions, params, grads, states, _, _ = selection
+        keys: Any = positions
         if settings.visits_idle:
             keys = [key if grad is not None else ~key for key, grad in zip(keys, grads, strict=True)]
         lists: Lists = params, grads, states
@@ -139,7 +135,15 @@ class Planner:
         for checks_each in (True,) if is_same else (False, True):
             for index, plan in enumerate(plans) if checks_each or not all(plans) else ():
                 if plan is None or (checks_each and Checklist([plan], [index]).fetch(lists) is None):
-                    plans[index], state = self._plan(context, settings, selection, index)
+                    try:
+                        plans[index], state = context.plan(
+                            positions[index], params[index], grads[index], states[index], settings
+                        )
+                    except Refusal as refusal:
+                        if grads[index] is not None or context.circumstances.occasion.action != "step":
+                            raise Refusal(refusal.cause, index) from None
+                        # An idle parameter may be in any condition, such as offloaded. The next step looks again.
+                        plans[index], state, keys = None, states[index], None
                     if state is not states[index]:
                         changed[index] = state
             if changed:
@@ -151,19 +155,6 @@ class Planner:
             if (bindings := schedule.bind(lists, settings.values)) is not None:
                 return schedule, bindings, changed
         raise RuntimeError("the parameters or their state changed while a step was checking them")
-
-    def _plan(
-        self, context: Context, settings: Settings, selection: Selection, index: int
-    ) -> tuple[ParamPlan | None, State]:
-        grad, state = selection.grads[index], selection.states[index]
-        try:
-            return context.plan(selection.positions[index], selection.params[index], grad, state, settings)
-        except Refusal as refusal:
-            if (
-                grad is None and context.circumstances.occasion.action == "step"
-            ):  # an idle parameter may be in any condition, such as offloaded
-                return None, state
-            raise Refusal(refusal.cause, index) from None
 
     def _exchange_for(
         self, context: Context, settings: Settings, selection: Selection, plans: Sequence[ParamPlan | None]

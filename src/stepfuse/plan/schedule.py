@@ -21,9 +21,9 @@ _bounds_of = attrgetter("bounds")
 
 
 class Schedule:
-    """The batches for one choice of parameters. `keys` says which those are."""
+    """The batches for one choice of parameters. `keys` says which those are, if it may be used again."""
 
-    def __init__(self, keys: Sequence[int], plans: Sequence[ParamPlan | None], exchange: Exchange) -> None:
+    def __init__(self, keys: Sequence[int] | None, plans: Sequence[ParamPlan | None], exchange: Exchange) -> None:
         self.keys, self._exchange = keys, exchange
         present = list(filter(None, plans))
         self.turns = {} if are_apart(map(_bounds_of, present)) else _turns(plans)

@@ -23,6 +23,7 @@ class Settings(NamedTuple):
     # A tuple if no value can change in place, so that the same object means the same numbers.
     values: Sequence[Mapping[str, Any]]
     choices: tuple[Choices, ...]
+    sizes: tuple[int, ...]
     # Whether some parameters have work even without a gradient.
     visits_idle: bool
 
@@ -36,14 +37,14 @@ class SettingsReader:
         self._builder = builder
         self._keys, self._fallbacks = tuple(builder.fallbacks), tuple(builder.fallbacks.values())
         # Each group's values as they were last seen, and what was made of them.
-        self._last: tuple[list[Sequence[Any]], Settings] = [], Settings((), (), False)
+        self._last: tuple[list[Sequence[Any]], Settings] = [], Settings((), (), (), False)
 
     def read(self, groups: Sequence[Mapping[str, Any]]) -> Settings:
         seen, last = self._last
         if len(groups) == len(seen):
             keys, fallbacks = self._keys, self._fallbacks
-            for group, values in zip(groups, seen):  # noqa: B905
-                if not all(map(is_, map(group.get, keys, fallbacks), values)):
+            for group, values, size in zip(groups, seen, last.sizes):  # noqa: B905
+                if len(group["params"]) != size or not all(map(is_, map(group.get, keys, fallbacks), values)):
                     break
             else:
                 return last
@@ -69,9 +70,10 @@ class SettingsReader:
             now_seen.append(current)
         if len(groups) > 1:
             self._builder.check_together(groups)
-        if (chosen := tuple(choices)) != last.choices:
+        chosen, sizes = tuple(choices), tuple([len(group["params"]) for group in groups])
+        if chosen != last.choices or sizes != last.sizes:
             idle = Variant(gradient="none")
-            last = Settings((), chosen, any(self._builder.build(each, idle).programs for each in set(chosen)))
-        kept = Settings(tuple(values) if is_kept else (), last.choices, last.visits_idle)
-        self._last = now_seen, kept
-        return kept if is_kept else Settings(values, last.choices, last.visits_idle)
+            last = Settings((), chosen, sizes, any(self._builder.build(each, idle).programs for each in set(chosen)))
+        settings = Settings(tuple(values) if is_kept else values, *last[1:])
+        self._last = now_seen, settings if is_kept else Settings((), *last[1:])
+        return settings
