@@ -12,13 +12,20 @@ from stepfuse.graph.nodes import PARAM, Level, Node, node, slot
 from stepfuse.graph.rule import NonNegative, State
 from stepfuse.graph.values import Value, bitcast, cast
 from stepfuse.graph.vocabulary import floor, where
-from stepfuse.storage.rounding import MANTISSA_BITS, binade, round_nearest, round_stochastic, spacing
+from stepfuse.storage.fragments import fragment
+from stepfuse.storage.rounding import (
+    MANTISSA_BITS,
+    binade,
+    round_nearest,
+    round_stochastic,
+    round_stochastic_above_zero,
+    spacing,
+)
 
 Draw = Callable[[], Value]
 
 REMAINDERS = REMAINDER, REMAINDER_LOW = "master_remainder", "master_remainder_low"
 CODES, SCALES = "_codes", "_scales"
-_SMALLEST = {torch.float16: 2.0**-24, torch.bfloat16: 2.0**-133}
 # Adding this leaves a small number's nearest integer in the low bits, with no undefined case for NaN.
 _ROUNDER = 1.5 * 2**23
 _ONE, _SIGN, _DROPPED_BITS = 0x3F800000, -(2**31), 19
@@ -72,11 +79,10 @@ class Stochastic(Plain):
 
     def encode(self, value: Value, draw: Draw = _halfway) -> list[Value]:
         value = _flushed(cast(value, float32)) if self.flushes else cast(value, float32)
-        rounded = round_stochastic(value, self.dtype, draw())
         # What bfloat16 would round to zero is subnormal in float32 too, and so has been flushed.
-        if not self.signed and not (self.flushes and self.dtype is torch.bfloat16):
-            rounded = where((value > 0) & (rounded == 0), _SMALLEST[self.dtype], rounded)
-        return [cast(rounded, self.dtype)]
+        may_vanish = self.signed or (self.flushes and self.dtype is torch.bfloat16)
+        rounding = round_stochastic if may_vanish else round_stochastic_above_zero
+        return [cast(rounding(value, self.dtype, draw()), self.dtype)]
 
 
 @dataclass(frozen=True)
@@ -94,9 +100,15 @@ class Master(Plain):
         remainders = slot(REMAINDER, torch.int8), slot(REMAINDER_LOW, torch.uint8)
         return slot(PARAM, self.dtype), *remainders[: self.remainder_bits // 8]
 
-    def _unit(self, weight: Value) -> tuple[Value, Value]:
-        return spacing(binade(weight, self.dtype), MANTISSA_BITS[self.dtype] + self.remainder_bits)
+    @property
+    def bits(self) -> int:
+        """Of the master value's mantissa."""
+        return MANTISSA_BITS[self.dtype] + self.remainder_bits
 
+    def _unit(self, weight: Value) -> tuple[Value, Value]:
+        return spacing(binade(weight, self.dtype), self.bits)
+
+    @fragment
     def decode(self) -> Value:
         weight = cast(Value(self.slots[0]), float32)
         high, *low = (cast(Value(each), int32) for each in self.slots[1:])
@@ -104,13 +116,18 @@ class Master(Plain):
         # A zero bfloat16 weight has no spacing worth keeping: it stays exactly zero.
         return where(weight == 0, weight, master) if self.dtype is torch.bfloat16 else master
 
+    @fragment
+    def remainder(self, value: Value, weight: Value, draw: Value | None) -> Value:
+        """An int32 that ends in the remainder's bits."""
+        units = (value - weight) * self._unit(weight)[1]
+        if draw is not None:
+            units = floor(units + cast(draw, float32) * 2.0**-16)
+        units, limit = units + _ROUNDER, 2 ** (self.remainder_bits - 1) - 1 + _ROUNDER
+        return bitcast(where(units < limit, units, limit), int32)
+
     def encode(self, value: Value, draw: Draw = _halfway) -> list[Value]:
         weight = round_nearest(value, self.dtype)
-        units = (value - weight) * self._unit(weight)[1]
-        if self.remainder_bits == 8:
-            units = floor(units + cast(draw(), float32) * 2.0**-16)
-        units, limit = units + _ROUNDER, 2 ** (self.remainder_bits - 1) - 1 + _ROUNDER
-        bits = bitcast(where(units < limit, units, limit), int32)
+        bits = self.remainder(value, weight, draw() if self.remainder_bits == 8 else None)
         remainders = (bits,) if self.remainder_bits == 8 else (bits >> 8, bits)
         return [cast(each, to.dtype) for each, to in zip((weight, *remainders), self.slots, strict=True)]
 

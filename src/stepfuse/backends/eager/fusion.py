@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from stepfuse.backends.eager.lowering import converted, is_scalar, make
+from stepfuse.backends.eager.builders import converted, is_scalar, make
 from stepfuse.graph.nodes import PARAM, Node, node, walk
 from stepfuse.graph.stages import is_sweep_input
 from stepfuse.graph.values import constant

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import product
 from typing import Any
 
-from stepfuse.backends.eager.lowering import COMMUTATIVE, is_scalar
+from stepfuse.backends.eager.builders import COMMUTATIVE, is_scalar
 from stepfuse.graph.nodes import Level, Node, walk
 from stepfuse.graph.stages import is_sweep_input
 

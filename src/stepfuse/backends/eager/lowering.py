@@ -9,47 +9,18 @@ import math
 from collections.abc import Mapping
 
 import torch
-from torch import bfloat16, float32, int32
+from torch import float32, int32
 
+from stepfuse.backends.eager.builders import converted, is_scalar, make
+from stepfuse.backends.eager.noise import start_of, table_input
+from stepfuse.backends.eager.shortcuts import SHORTCUTS
 from stepfuse.graph.nodes import Level, Node, joined_level, node
 from stepfuse.graph.stages import is_sweep_input
 from stepfuse.graph.values import Value, constant
 from stepfuse.graph.vocabulary import sign
-from stepfuse.storage.rounding import round_nearest
+from stepfuse.storage.fragments import CALLS
 
-COMMUTATIVE = frozenset({"add", "mul", "maximum", "minimum", "bit_and", "bit_or", "bit_xor"})
 _MIRRORED = {"lt": "gt", "le": "ge", "eq": "eq", "ne": "ne"}
-
-
-def is_scalar(value: Node) -> bool:
-    return value.level is Level.TENSOR
-
-
-def make(op: str, *operands: Node | float) -> Node:
-    """An operation on operands of one dtype. Unless all are scalars, the first is none, as torch's methods want."""
-    dtype = next(each.dtype for each in operands if isinstance(each, Node))
-    args = tuple(each if isinstance(each, Node) else constant(each, dtype) for each in operands)
-    level = joined_level(args)
-    if level is Level.TENSOR or not is_scalar(args[0]):
-        return node(op, args, dtype, level)
-    if op in COMMUTATIVE:
-        return make(op, args[1], args[0])
-    if op == "sub":
-        return make("add", make("neg", args[1]), args[0])
-    if op == "div":
-        return node(op, args, dtype, level)  # left to fusion, which may find a numerator for it
-    return make(op, expanded(args[0], args[1]), *args[1:])
-
-
-def expanded(value: Node, model: Node) -> Node:
-    return node("expand", (value, model), value.dtype, model.level)
-
-
-def converted(op: str, x: Node, dtype: torch.dtype) -> Node:
-    """A cast or a bitcast. One that undoes a lossless one is left out."""
-    if x.op == op and x.args[0].dtype is dtype and (op == "bitcast" or dtype.itemsize < x.dtype.itemsize):
-        return x.args[0]
-    return x if x.dtype is dtype else node(op, (x,), dtype, x.level)
 
 
 def finite(scalar: Node) -> Node:
@@ -83,8 +54,23 @@ class Lowering:
             self._lowered[value] = value if is_sweep_input(value) or not value.args else self._lower(value)
         return self._lowered[value]
 
+    def _shortcut(self, value: Node) -> Node | None:
+        if start := start_of(value):
+            return table_input(start)
+        function, args = CALLS.get(value, (None, ()))
+        if function not in SHORTCUTS:
+            return None
+        lowered = [self(each.node) if isinstance(each, Value) else each for each in args]
+        return (
+            None
+            if any(isinstance(each, Node) and is_scalar(each) for each in lowered)
+            else SHORTCUTS[function](*lowered)
+        )
+
     def _lower(self, value: Node) -> Node:
         op, dtype = value.op, value.dtype
+        if shortcut := self._shortcut(value):
+            return shortcut
         if op == "where":
             return self._idiom(value) or self._where(*value.args)
         if op in ("bit_and", "bit_or"):
@@ -148,11 +134,6 @@ class Lowering:
         test, a, b = value.args
         if test.op == "lt" and sign(Value(test.args[1])).node is value and not is_scalar(x := self(test.args[1])):
             return make("sign", x)
-        if test.op == "ne" and test.args[0] is test.args[1] and not is_scalar(x := self(test.args[0])):
-            if x.dtype is float32 and round_nearest(Value(test.args[0]), bfloat16).node is value:
-                return converted("cast", converted("cast", x, bfloat16), float32)
-            if a.op == "const" and math.isnan(a.attr) and x.dtype is value.dtype:
-                return make("maximum", self(b), make("minimum", x, -math.inf))
         keeps_nan = (
             test.op == "bit_or"
             and test.args[1].op == "ne"

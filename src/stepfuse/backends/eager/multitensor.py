@@ -150,7 +150,8 @@ class MultiTensorRunner(Runner):
         scalars = list(values[:count])
         if self._on_host:
             sweep.wrap(scalars)
-        run = None if sweep.on_lists else Packer(sweep, tensors, scalars).run
+        starts = {draw: values[at] for draw, at in sweep.starts.items()}
+        run = None if sweep.on_lists else Packer(sweep, tensors, scalars, starts).run
         for wave in waves:
             results = run(wave) if run else run_on_lists(sweep, wave, tensors, scalars)
             for target in sweep.results:

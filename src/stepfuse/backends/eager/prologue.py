@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from stepfuse.backends.eager.lowering import converted
+from stepfuse.backends.eager.builders import converted
 from stepfuse.backends.interpreter import evaluate, number_function
 from stepfuse.graph.nodes import Node, walk
 from stepfuse.graph.stages import Program, is_prologue_input

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepfuse.backends.eager.builders import expanded, is_scalar, make
 from stepfuse.backends.eager.dialects import ON_LISTS, ON_ONE_TENSOR
 from stepfuse.backends.eager.fusion import Fusion
 from stepfuse.backends.eager.listing import Listing
-from stepfuse.backends.eager.lowering import Lowering, expanded, finite, is_scalar, make
+from stepfuse.backends.eager.lowering import Lowering, finite
 from stepfuse.backends.eager.prologue import Prologue, dependents, inputs_of, inputs_typed
 from stepfuse.graph.nodes import GRAD, PARAM, Level, Node, node, walk
 from stepfuse.graph.stages import Program, is_sweep_input
@@ -59,8 +60,9 @@ class Sweep:
         self.model = next(each for each in code.program.slots if each.level is Level.ELEMENT)
         lower = Lowering(dict(zip(code.conditions, outcome, strict=True)), self.on_lists)
         targets = (*stage.reductions, *stage.stores)
+        read = {arg for each in walk(map(lower, stage.sweep_roots), is_sweep_input) for arg in each.args}
         lowered = {
-            target: self._root(target, root, lower(root))
+            target: self._root(target, root, lower(root), read)
             for target, root in zip(targets, stage.sweep_roots, strict=True)
         }
         lowered = {target: value for target, value in lowered.items() if value is not target}
@@ -82,25 +84,29 @@ class Sweep:
             (pair for pair in self.listing.late_reads if (pair[0].attr, pair[1].attr) == (GRAD, PARAM)), None
         )
         touched = (self.model, *self.listing.tensors, *(each for each in self.results if each.op == "load"))
-        self.operands = [each for each in dict.fromkeys(touched) if each.op != "offset"]
+        self.operands = [each for each in dict.fromkeys(touched) if each.op not in ("offset", "noise")]
         namespace: dict[str, Any] = {"torch": torch, **functions}
         exec(compile(self.listing.text, "<stepfuse sweep>", "exec"), namespace)
         self.function: Callable[..., list[Any]] = namespace.pop("sweep")
 
         self.scalar_slots, scalars = list(stage.scalar_stores), [each for each, _ in self.listing.scalars]
-        self.prologue = Prologue([*scalars, *stage.scalar_stores.values()], code.inputs, code.types, code.dtype)
+        # The prologue gives the listing's scalars, then the new values of the scalar slots, then where draws start.
+        roots = [*scalars, *stage.scalar_stores.values()]
+        draws = [each for each in self.listing.tensors if each.op == "noise"]
+        self.starts = {each: at for at, each in enumerate(draws, len(roots))}
+        self.prologue = Prologue([*roots, *(each.attr for each in draws)], code.inputs, code.types, code.dtype)
         self.tensor_scalars = [(at, each.dtype) for at, each in enumerate(scalars) if not is_number(each)]
         wrapped = [(at, each) for at, (each, as_tensor) in enumerate(self.listing.scalars) if as_tensor]
         self._wrapped = [(at, each.dtype) for at, each in wrapped if each.op != "const"]
         with torch.inference_mode(False):
             self._constants = [(at, host_scalar(each.attr, each.dtype)) for at, each in wrapped if each.op == "const"]
 
-    def _root(self, target: Node, original: Node, value: Node) -> Node:
-        """The value in the form in which it is stored or reduced."""
+    def _root(self, target: Node, original: Node, value: Node, read: set[Node]) -> Node:
+        """The value in the form in which it is stored or reduced. Those in `read` are computed in any case."""
         is_store = target.op == "load"
         if target.op == "square_sum" and target.level is not Level.TENSOR:
             value = make("power", value, 2)  # here it can be done in place
-        if is_store and value.op == "cast" and not is_scalar(value):
+        if is_store and value.op == "cast" and not is_scalar(value) and value not in read:
             value = value.args[0]  # the copy converts, and keeps only the low bits of an integer
             if value.op == "bit_and" and target.dtype.itemsize == 1 and value.args[1].op == "const":
                 value = value.args[0] if value.args[1].attr & 0xFF == 0xFF else value

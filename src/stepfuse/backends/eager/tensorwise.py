@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepfuse.backends.eager.noise import entries, start_of, starts_in
 from stepfuse.backends.eager.operands import (
     apply_wholes,
     as_real,
@@ -26,6 +27,7 @@ from stepfuse.backends.runner import Member, Number, Operands, Runner
 from stepfuse.graph.hyperparameters import read_number
 from stepfuse.graph.nodes import Level, Node, walk
 from stepfuse.graph.stages import Program, Stage, is_prologue_input, is_sweep_input
+from stepfuse.storage.rounding import OFFSET
 
 
 def _on_host(number: Number) -> Tensor:
@@ -94,6 +96,8 @@ class _Part:
     def sweep_input(self, value: Node) -> Tensor:
         if value in self.values:
             return self.values[value].to(self.model.device)
+        if start := start_of(value):
+            return entries(self.sweep_input(OFFSET) + self.sweep_input(start))
         if value.op != "offset":
             return from_blocks(self.read(value), self.shape) if value.level is Level.BLOCK else self.read(value)
         if self.rows is None:
@@ -101,12 +105,13 @@ class _Part:
         return (self.rows[:, None] * self.shape[1] + torch.arange(self.shape[1], device=self.rows.device)).int()
 
     def run(self, stage: Stage, shared: Mapping[str, Number]) -> None:
-        roots = [*stage.coefficients, *stage.scalar_stores.values()]
+        starts = starts_in(*stage.sweep_roots)
+        roots = [*stage.coefficients, *stage.scalar_stores.values(), *starts.values()]
         self.values |= zip(
             roots, evaluate(roots, is_prologue_input, partial(self.per_tensor_input, shared)), strict=True
         )
         active = self.values[stage.active] if stage.active else None
-        results = evaluate(stage.sweep_roots, is_sweep_input, self.sweep_input)
+        results = evaluate(stage.sweep_roots, lambda each: is_sweep_input(each) or each in starts, self.sweep_input)
         for target, result in zip((*stage.reductions, *stage.stores), results, strict=True):
             if target.op == "load":
                 self.write(target, result, active)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from stepfuse.backends.eager.noise import read_table
 from stepfuse.backends.eager.operands import offsets_like
 from stepfuse.backends.eager.prologue import Scalar
 from stepfuse.backends.eager.sweeps import Sweep
@@ -95,8 +96,10 @@ def run_on_lists(sweep: Sweep, wave: Wave, operands: dict[Node, list[Tensor]], s
 class Packer:
     """Runs a sweep that has no foreach form: on a flat copy of a wave, or on each tensor if their shapes matter."""
 
-    def __init__(self, sweep: Sweep, operands: dict[Node, list[Tensor]], scalars: Sequence[Scalar]) -> None:
-        self._sweep, self._scalars = sweep, scalars
+    def __init__(
+        self, sweep: Sweep, operands: dict[Node, list[Tensor]], scalars: Sequence[Scalar], starts: dict[Node, Scalar]
+    ) -> None:
+        self._sweep, self._scalars, self._starts = sweep, scalars, starts
         self._operands = {each: operands[each] for each in sweep.operands}
         self._models = operands[sweep.model]
         self._device = self._models[0].device
@@ -134,6 +137,11 @@ class Packer:
             else ramps[sizes[0]] + ((start + 2**31) % 2**32 - 2**31)
         )
 
+    def _draws(self, value: Node, members: Sequence[int], sizes: Sequence[int], skipped: int) -> Tensor:
+        start = self._starts[value]
+        starts = [start[at] for at in members] if type(start) is list else [start] * len(members)
+        return read_table(starts, sizes, skipped, self._device)
+
     def _run_flat(self, wave: Wave) -> list[Any]:
         sweep, models = self._sweep, _part(wave, self._models)
         sizes = list(map(Tensor.numel, models))
@@ -142,7 +150,11 @@ class Packer:
             parts = {value: list(map(_in_memory_order, tensors, map(range, sizes))) for value, tensors in parts.items()}
         start = wave.elements.start if wave.elements else 0
         inputs = [
-            self._offsets(sizes, start) if each.op == "offset" else _flatten(parts[each])
+            _flatten(parts[each])
+            if each in parts
+            else self._offsets(sizes, start)
+            if each.op == "offset"
+            else self._draws(each, wave.members, sizes, start)
             for each in sweep.listing.tensors
         ]
         results: list[Any] = sweep.function(*inputs, *self._scalars_for(wave.members, sizes))
@@ -159,11 +171,13 @@ class Packer:
         sweep, width = self._sweep, self._models[at].shape[1:].numel()
         rows = slice(elements.start // width, elements.stop // width) if elements else ...
         parts = {value: tensors[at][rows] for value, tensors in self._operands.items()}
-        model = parts[sweep.model]
+        model, start = parts[sweep.model], elements.start if elements else 0
 
         def fetch(value: Node) -> Tensor:
             if value.op == "offset":
-                return offsets_like(model, elements.start if elements else 0)
+                return offsets_like(model, start)
+            if value.op == "noise":
+                return self._draws(value, [at], [model.numel()], start).as_strided(model.shape, model.stride())
             return from_blocks(parts[value], model.shape) if value.level is Level.BLOCK else parts[value]
 
         results = sweep.function(*map(fetch, sweep.listing.tensors), *self._scalars_for([at], ()))
