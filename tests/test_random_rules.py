@@ -12,7 +12,9 @@ from stepfuse import ops
 from harness import assert_near, make_params, step, wide
 
 STATE = {"element": ops.Signed(), "row": ops.PerRow(), "column": ops.PerColumn(initial=0.5), "tensor": ops.Scalar()}
-SHAPES = [(2, 4, 40), (5, 300), (3, 1), (2, 3, 1, 1), (130, 270)]
+SHAPES = [(2, 4, 40), (5, 300), (3, 1), (130, 270)]
+# Enough small matrices for a CPU kernel of their own, with a partial vector and several chunks.
+CONVOLUTIONS = [(7, 5, 1, 1), (6, 3, 2, 3), (90, 50, 3, 3)]
 FORMATS = [
     (torch.float32, {}),
     (torch.float32, {"state_dtype": "int8"}),
@@ -92,4 +94,5 @@ def check_rule(seed, device, shapes):
 
 @pytest.mark.parametrize("seed", range(10))
 def test_random_rules(seed, device, request):
-    check_rule(seed, device, SHAPES[:3] if request.node.get_closest_marker("triton") else SHAPES)
+    is_interpreted = request.node.get_closest_marker("triton")
+    check_rule(seed, device, SHAPES[:3] if is_interpreted else SHAPES if seed % 2 else CONVOLUTIONS)

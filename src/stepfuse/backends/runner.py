@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import torch
@@ -100,6 +100,11 @@ class Runner(ABC):
     def scalar_device(device: torch.device) -> torch.device:
         """Where state of one number per tensor lives, for parameters on `device`."""
         return device
+
+    @staticmethod
+    def kernel_kind(program: Program, geometry: Geometry) -> Hashable:
+        """The members of one runner agree on this."""
+        return None
 
     @classmethod
     def obstacle(cls, device: torch.device, dtypes: set[torch.dtype]) -> str | None:

@@ -90,8 +90,9 @@ class Recipe:
         # Whether all its tensors are plain and dense.
         self.is_ordinary = not observer and not (grad and grad.strides is None)
         # Equal for the parameters that one launch of each program can serve. A frozenset remembers its hash.
+        kinds = (backend.kernel_kind(each, self.geometry) for each in programs)
         self.batch_key: Hashable = frozenset(
-            [(*programs, backend, self.has_addresses, param.device, signature.mesh_id)]
+            [(*programs, *kinds, backend, self.has_addresses, param.device, signature.mesh_id)]
         )
 
     def _observer(self) -> str | None:

@@ -287,6 +287,53 @@ def store(_: Any, base: Any, index: Any, count: Any, value: Any) -> Any:
     return types.void(types.int64, types.int64, types.int64, value), generate
 
 
+def _strided(builder: Any, args: Any, scalar: Any, lane: Any) -> Any:
+    return _address(builder, args[0], builder.add(args[1], builder.mul(args[2], lane)), scalar, scalar)
+
+
+def _each_lane(builder: Any, args: Any, vector: Any, contiguous: Callable[[Any], Any], one: Callable[..., Any]) -> None:
+    """One access for a whole vector that lies in a row. Else one for each lane, which beats the gather instructions."""
+    with _is_full(builder, args[3]) as (full, partial):
+        with full, builder.if_else(builder.icmp_signed("==", args[2], _I64(1))) as (adjacent, apart):
+            with adjacent:
+                contiguous(_address(builder, args[0], args[1], vector.element, vector))
+            with apart:
+                for lane in map(_I64, range(LANES)):
+                    one(_strided(builder, args, vector.element, lane), lane)
+        with partial, cgutils.for_range(builder, args[3]) as loop:
+            one(_strided(builder, args, vector.element, loop.index), loop.index)
+
+
+@intrinsic
+def gather(_: Any, base: Any, index: Any, stride: Any, count: Any, of: Any) -> Any:
+    """`load` of numbers that lie `stride` apart."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        vector = context.get_value_type(signature.return_type)
+        result = cgutils.alloca_once_value(builder, vector(None))
+
+        def one(pointer: Any, lane: Any) -> None:
+            builder.store(builder.insert_element(builder.load(result), builder.load(pointer, align=1), lane), result)
+
+        _each_lane(builder, args, vector, lambda pointer: builder.store(builder.load(pointer, align=1), result), one)
+        return builder.load(result)
+
+    return Lanes(of.instance_type)(*[types.int64] * 4, of), generate
+
+
+@intrinsic
+def scatter(_: Any, base: Any, index: Any, stride: Any, count: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        vector = _splat(builder, args[4])
+
+        def one(pointer: Any, lane: Any) -> None:
+            builder.store(builder.extract_element(vector, lane), pointer, align=1)
+
+        _each_lane(builder, args, vector.type, lambda pointer: builder.store(vector, pointer, align=1), one)
+
+    return types.void(*[types.int64] * 4, value), generate
+
+
 @intrinsic(prefer_literal=True)
 def stack_bytes(_: Any, size: Any) -> Any:
     """The address of `size` bytes that last as long as the kernel call."""

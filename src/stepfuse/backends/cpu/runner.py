@@ -14,10 +14,11 @@ import numba
 import torch
 from torch import Tensor
 
+from stepfuse.backends.cpu.across import AcrossPrinter, suits
 from stepfuse.backends.cpu.grouping import Grouping
 from stepfuse.backends.cpu.job import AUDIT, OPERATIONS, SMALLEST_CHUNK, TASK
 from stepfuse.backends.cpu.native import compile_kernel, converts_float16
-from stepfuse.backends.cpu.source import cpu_source, lists_all_tasks
+from stepfuse.backends.cpu.source import CpuPrinter, lists_all_tasks
 from stepfuse.backends.cpu.tasks import Split, chunk_count, list_tasks, partials_size
 from stepfuse.backends.cpu.threads import run_on_team
 from stepfuse.backends.host_calls import call_results
@@ -33,9 +34,13 @@ _SMALLEST_SHARED_SWEEP = 49152
 _ROW_COST = 64
 
 
+def _source(program: Program, across: bool) -> str:
+    return (AcrossPrinter if across else CpuPrinter)(program).source()
+
+
 @cache
-def _kernel(program: Program) -> ctypes._CFunctionType:
-    return compile_kernel(cpu_source(program))
+def _kernel(program: Program, across: bool) -> ctypes._CFunctionType:
+    return compile_kernel(_source(program, across))
 
 
 def _zeros(kind: str, length: int) -> array[Any]:
@@ -48,6 +53,7 @@ def _address(table: array[Any]) -> int:
 
 class CpuRunner(TableRunner):
     name = "cpu"
+    kernel_kind = staticmethod(suits)
 
     @classmethod
     def obstacle(cls, device: torch.device, dtypes: set[torch.dtype]) -> str | None:
@@ -61,6 +67,7 @@ class CpuRunner(TableRunner):
         super().__init__(program, members, device)
         groups, _, geometries, _, _, records = zip(*members, strict=True)
         self._groups, count = set(groups), len(members)
+        self._across = suits(program, geometries[0])
         self._records = array("q", b"".join(records))
         self._addresses = _zeros("q", count * (len(program.slots) + len(program.scratch)))
         self._numbers = _zeros("d", len(program.shared) + (max(groups) + 1) * len(program.numbers))
@@ -84,9 +91,9 @@ class CpuRunner(TableRunner):
         if chunks:
             geometries = [self.members[at].geometry for at in chunks]
             pairs = zip(geometries, chunks.values(), strict=True)
-            *starts, size = accumulate((partials_size(self.program, *pair) for pair in pairs), initial=0)
-            self._partials = _zeros("d", size)
-            addresses = [_address(self._partials) + 8 * start for start in starts]
+            lengths = [length for pair in pairs for length in partials_size(self.program, *pair, self._across)]
+            self._partials = _zeros("d", sum(lengths))
+            addresses = [_address(self._partials) + 8 * start for start in list(accumulate(lengths))[::2]]
             sizes, buckets = [each.size for each in geometries], accumulate(chunks.values(), initial=0)
             self._splits = list(map(Split, chunks, sizes, chunks.values(), addresses, buckets))
         # For each run of stages: its job as it starts, and its tasks.
@@ -102,10 +109,10 @@ class CpuRunner(TableRunner):
         return _zeros("q", 8) + array("q", words) + _zeros("q", len(self.members))
 
     def source(self) -> str:
-        return cpu_source(self.program)
+        return _source(self.program, self._across)
 
     def compile(self) -> None:
-        _kernel(self.program)
+        _kernel(self.program, self._across)
 
     def point_scratch(self, value: Node, addresses: Sequence[int]) -> None:
         start = (len(self.program.slots) + self.program.scratch.index(value)) * len(self.members)
@@ -113,7 +120,7 @@ class CpuRunner(TableRunner):
 
     def bind(self, operands: Operands) -> None:
         program, settings = self.program, operands.settings
-        self._operands, self.settings, self._kernel = operands, settings, _kernel(program)
+        self._operands, self.settings, self._kernel = operands, settings, _kernel(program, self._across)
         self._addresses[: len(operands.addresses)] = operands.addresses
         if program.counts and self._kernel(self._job_address + AUDIT):
             raise CountsFull
@@ -147,7 +154,7 @@ class CpuRunner(TableRunner):
         for at, name in enumerate(self.program.shared) if shared else ():
             self._numbers[at] = float(shared.get(name, 0.0))
         if (launch := self._launches.get(stages)) is None:
-            tasks = list_tasks(self.program, stages, self._splits) if self._splits else array("q")
+            tasks = list_tasks(self.program, stages, self._splits, self._across) if self._splits else array("q")
             launch = self._launches[stages] = self._new_job(stages, tasks), tasks
         self._job[:] = launch[0]
         self._call(self._kernel, self._job_address)

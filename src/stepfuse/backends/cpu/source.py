@@ -57,23 +57,30 @@ def lists_all_tasks(program: Program) -> bool:
     return program.sparse or program.has_lines
 
 
-def cpu_source(program: Program) -> str:
-    printer = _CpuPrinter(program)
-    printer.kernel()
-    constants = "".join(f"{name} = np.{text}\n" for text, name in printer.constants.items())
-    return f"{_HEADER}{constants}\n\n{printer.text()}"
+def column_inputs(stage: Stage) -> list[Node]:
+    """The values per column that every row of a stage needs."""
+    inputs = walk(stage.sweep_roots, lambda each: is_sweep_input(each) or each.level is Level.COLUMN)
+    is_due = stage.domain is Level.ELEMENT
+    return [each for each in inputs if is_due and each.level is Level.COLUMN and each.dtype.is_floating_point]
 
 
-def _reaching(stage: Stage, *levels: Level) -> list[Node]:
+def reaching(stage: Stage, *levels: Level) -> list[Node]:
     return [each for each in stage.reductions if each.level in levels]
 
 
-class _CpuPrinter(Printer):
+class CpuPrinter(Printer):
     def __init__(self, program: Program) -> None:
         super().__init__(program)
         self.constants: dict[str, str] = {}
         self.segment_size = BLOCK_SIZE if program.has_blocks else _SPARSE_SEGMENT
         self.stage, self.stage_index = program.stages[0], 0
+        # The values per column that this stage has computed ahead of its rows.
+        self.hoisted: list[Node] = []
+
+    def source(self) -> str:
+        self.kernel()
+        constants = "".join(f"{name} = np.{text}\n" for text, name in self.constants.items())
+        return f"{_HEADER}{constants}\n\n{self.text()}"
 
     def name(self, value: Node) -> str:
         # A row's value is a scalar in one stage and a vector in another, and a variable has one type.
@@ -128,7 +135,7 @@ class _CpuPrinter(Printer):
             with self.block("while True:"):
                 self.take_task()
                 for index, stage in enumerate(self.program.stages):
-                    self.stage, self.stage_index = stage, index
+                    self.stage, self.stage_index, self.hoisted = stage, index, []
                     self.stage_operations(stage, OPERATIONS * index)
                 with self.block("if chunks > 1:"):
                     self.emit(f"take_ticket(job + ({len(JOB)} + tensor) * 8)")
@@ -174,7 +181,7 @@ class _CpuPrinter(Printer):
                 self.block(f"if {self.is_active(stage.active)}:") if stage.active else nullcontext(),
             ):
                 self.sweep(stage)
-        if _reaching(stage, Level.TENSOR, Level.COLUMN):
+        if reaching(stage, Level.TENSOR, Level.COLUMN):
             with self.block(is_due(FINISH)):
                 self.finish(stage)
 
@@ -185,7 +192,7 @@ class _CpuPrinter(Printer):
         return f"lane_{_COMBINE[reduction.op][0]}({self.name(reduction)}_lanes)"
 
     def sweep(self, stage: Stage) -> None:
-        per_tensor = _reaching(stage, Level.TENSOR)
+        per_tensor = reaching(stage, Level.TENSOR)
         self.sweep_inputs(stage)
         self.start_reductions(per_tensor)
         if self.sparse:
@@ -203,13 +210,16 @@ class _CpuPrinter(Printer):
 
     def finish(self, stage: Stage) -> None:
         """Chunks are fixed and added in order, so the result is the same for any number of threads."""
-        for at, each in enumerate(_reaching(stage, Level.TENSOR)):
+        for at, each in enumerate(reaching(stage, Level.TENSOR)):
             combine, nothing = _COMBINE[each.op]
             self.emit(f"result = {nothing}", "piece = 0")
             with self.block("while piece < chunks:"):
                 self.emit(f"result = {combine}(result, read(partials, {at} * chunks + piece, float64))", "piece += 1")
             self.emit(self.write("own", self.program.places[each], "result"))
-        for each in _reaching(stage, Level.COLUMN):
+        self.finish_columns(stage)
+
+    def finish_columns(self, stage: Stage) -> None:
+        for each in reaching(stage, Level.COLUMN):
             self.line_shape()
             self.emit("matrix = 0")
             with self.block("while matrix < matrices:"):
@@ -227,9 +237,26 @@ class _CpuPrinter(Printer):
 
     def column_sums(self, reduction: Node, chunk: str) -> str:
         """Where a chunk keeps its sums for `matrix`. Matrix and chunk only grow, so their sum tells pairs apart."""
-        earlier = _reaching(self.stage, Level.COLUMN).index(reduction)
-        before = f"{len(_reaching(self.stage, Level.TENSOR))} * chunks + {earlier} * (matrices + chunks) * width"
+        earlier = reaching(self.stage, Level.COLUMN).index(reduction)
+        before = f"{len(reaching(self.stage, Level.TENSOR))} * chunks + {earlier} * (matrices + chunks) * width"
         return f"partials + ({before} + (matrix + {chunk}) * width) * 8"
+
+    def hoist_columns(self, stage: Stage) -> None:
+        """Compute them once for the rows of `matrix` in this chunk, into the memory before the partials."""
+        self.hoisted, hoisted = [], [each for each in column_inputs(stage) if each not in self.operands]
+        if hoisted:
+            self.emit("columns = matrix * width", "i = 0")
+            with self.block("while i < width:"):
+                self.emit(f"n = min(width - i, {LANES})")
+                self.compute(hoisted, lambda each: each.level is Level.TENSOR, self.leaf)
+                self.emit(
+                    *(f"store({self.hoisted_at(at)}, i, n, {self.name(each)})" for at, each in enumerate(hoisted))
+                )
+                self.emit(f"i += {LANES}")
+        self.hoisted = hoisted
+
+    def hoisted_at(self, index: int) -> str:
+        return f"partials - ({index + 1} * chunks - chunk) * width * 8"
 
     def line_shape(self) -> None:
         self.emit(*(f"{name} = {self.field(name)}" for name in ("matrices", "height", "width")))
@@ -244,10 +271,11 @@ class _CpuPrinter(Printer):
             self.emit(f"width = {'height' if stage.domain is Level.ROW else 'width'}", "height = 1")
             self.emit("line = 0", "end = matrices")
         self.emit("matrix = line // max(height, 1) - 1", "border = line")
-        along, across = _reaching(stage, Level.ROW, Level.MATRIX), _reaching(stage, Level.COLUMN)
+        along, across = reaching(stage, Level.ROW, Level.MATRIX), reaching(stage, Level.COLUMN)
         with self.block("while line < end:"):
             with self.block("if line == border:"):
                 self.emit("matrix += 1", "border = (matrix + 1) * height")
+                self.hoist_columns(stage)
                 for each in across:
                     self.emit("i = 0")
                     with self.block("while i < width:"):
@@ -324,6 +352,8 @@ class _CpuPrinter(Printer):
             return "offsets(i)"
         if self.sparse and self.is_gradient(value):
             return f"load(summed, i, n, {carrier(value.dtype)})"
+        if value in self.hoisted:
+            return f"load({self.hoisted_at(self.hoisted.index(value))}, i - base, n, {carrier(value.dtype)})"
         if value not in self.operands:
             return None
         if self.is_per_span(value):
@@ -372,7 +402,8 @@ class _CpuPrinter(Printer):
                 self.emit(f"prefetch(({address}) & -64, 1)")
         self.emit(*(f"store({self.pointer_name(to)}, i, n, {self.name(value)})" for to, value in stores.items()))
 
-    def accumulate(self, reduction: Node) -> None:
+    def accumulate(self, reduction: Node, column_sums: str) -> None:
+        """`column_sums` is the address, index and count of the sums so far, if they are per column."""
         (combine, nothing), (summand,) = _COMBINE[reduction.op], reduction.args
         new = self.name(summand)
         if reduction.op != "block_max":
@@ -380,15 +411,14 @@ class _CpuPrinter(Printer):
         if reduction.op == "square_sum":
             new = f"mul({new}, {new})"
         if reduction.level is Level.COLUMN:
-            sums = f"{self.name(reduction)}_sums"
-            self.emit(f"store({sums}, i, n, add(load({sums}, i, n, float64), {new}))")
+            self.emit(f"store({column_sums}, add(load({column_sums}, float64), {new}))")
         else:
             so_far = f"{self.name(reduction)}_lanes"
             self.emit(f"{so_far} = {combine}({so_far}, first_lanes({new}, n, {nothing}))")
 
     def span(self, stage: Stage) -> None:
         """Elements `start` to `stop`. Values that need a block's maximum wait for a second loop."""
-        nodes = walk(stage.sweep_roots, is_sweep_input)
+        nodes = walk(stage.sweep_roots, lambda each: is_sweep_input(each) or each in self.hoisted)
         maxima = [each for each in nodes if each.op == "block_max"]
         late = set(maxima)
         for each in nodes:
@@ -411,7 +441,7 @@ class _CpuPrinter(Printer):
                 [*(each.args[0] for each in (*stage.reductions, *maxima)), *carried], early_stores, set(per_block)
             )
             for each in (*stage.reductions, *maxima):
-                self.accumulate(each)
+                self.accumulate(each, f"{self.name(each)}_sums, i, n")
             for each in carried:
                 kept = self.name(each) if each.dtype is not torch.bool else f"convert({self.name(each)}, float32)"
                 self.emit(f"store({self.name(each)}_kept, i - start, {LANES}, {kept})")

@@ -7,12 +7,14 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Iterator, Sequence
+from functools import cache
 from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 
 from stepfuse.backends.cpu.job import OPERATIONS, SMALLEST_CHUNK, SWEEP
+from stepfuse.backends.cpu.source import column_inputs
 from stepfuse.backends.runner import Geometry
 from stepfuse.graph.nodes import Level
 from stepfuse.graph.stages import Program
@@ -42,18 +44,23 @@ def chunk_count(program: Program, geometry: Geometry, batch_size: int) -> int:
     return max(-(-geometry.size // max(chunk, _FEWEST_ROWS * geometry.width if program.has_lines else 0)), 1)
 
 
-def partials_size(program: Program, geometry: Geometry, chunks: int) -> int:
-    """How many float64 a tensor's chunks need for the sums of any one stage."""
-    per_tensor, per_column = (
-        sum(each.level is level for each in program.reductions) for level in (Level.TENSOR, Level.COLUMN)
-    )
-    return chunks * per_tensor + per_column * (geometry.matrices + chunks) * geometry.width
+@cache
+def _values_kept(program: Program) -> tuple[int, int, int]:
+    hoisted = max(len(column_inputs(stage)) for stage in program.stages)
+    return hoisted, *(sum(each.level is level for each in program.reductions) for level in (Level.TENSOR, Level.COLUMN))  # type: ignore[return-value]
 
 
-def list_tasks(program: Program, stages: range, splits: Sequence[Split]) -> array[int]:
+def partials_size(program: Program, geometry: Geometry, chunks: int, across: bool) -> tuple[int, int]:
+    """How many float64 a tensor's chunks need in any one stage: for values per column, and after those for sums."""
+    hoisted, per_tensor, per_column = _values_kept(program)
+    width = 0 if across else geometry.width
+    return hoisted * chunks * width, chunks * per_tensor + per_column * (geometry.matrices + chunks) * width
+
+
+def list_tasks(program: Program, stages: range, splits: Sequence[Split], across: bool) -> array[int]:
     first, last = OPERATIONS * stages.start, OPERATIONS * stages.stop - 1
-    sweeps = [OPERATIONS * at + SWEEP for at in stages if program.stages[at].domain is Level.ELEMENT]
-    # All chunks take part in a sweep of the elements. One task does all that lies between two of those.
+    sweeps = [OPERATIONS * at + SWEEP for at in stages if across or program.stages[at].domain is Level.ELEMENT]
+    # All chunks take part in a sweep of the elements, or any across matrices. One task does all that lies between two of those.
     cuts = [first, *(each + step for each in sweeps for step in (0, 1)), last + 1]
     runs = [(start, stop - 1) for start, stop in pairwise(cuts)]
     if stages.stop > program.reading.stop and sweeps and runs[-1][0] == last:
