@@ -102,6 +102,7 @@ ON_ONE_TENSOR: dict[str, Callable[..., Any]] = {
     "select": _select,
     "rsub": torch.rsub,
     "clone": Tensor.clone,
+    "copy_": Tensor.copy_,
 }
 ON_LISTS: dict[str, Callable[..., Any]] = {
     **_on_lists(""),

@@ -40,7 +40,7 @@ class Listing:
         self.temporaries = 0  # the most of full size that are alive at once
         self._functions, self._lines = functions, list[str]()
         self._names = {each: f"x{at}" for at, each in enumerate(self.tensors)}
-        self._kept, self._owned = set(map(_memory_of, roots)), set[Node]()
+        self._kept, self._owned = list(map(_memory_of, roots)), set[Node]()
         self._unread: dict[Node, list[Node]] = defaultdict(list)
         for each in nodes:
             for arg in () if _is_input(each) or each.op == "bitcast" else each.args:
@@ -51,9 +51,22 @@ class Listing:
         self.late_reads: set[tuple[Node, Node]] = set()  # a value, and a slot that has changed when it is read
         for slot, value in stores.items():
             self._find_way(value, slot)
-        for each in roots:
+        late = {slot: value for slot, value in stores.items() if slot.dtype.itemsize >= 4}
+        for each in late.values():
             self._emit(each)
-        self._copy({slot: value for slot, value in stores.items() if self._inside.get(value) is not slot})
+        # A narrow slot is never computed in place. It is written at once, which frees the wide value.
+        for slot in sorted((each for each in stores if each not in late), key=lambda each: nodes.index(stores[each])):
+            self._emit(value := stores[slot])
+            if self._unread[slot] or slot in self._kept:
+                late[slot] = value
+            else:
+                self._copy({slot: value})
+                self._changed.add(slot)
+                self._kept.remove(_memory_of(value))
+                self._free(self._dead([_memory_of(value)]))
+        for each in results:
+            self._emit(each)
+        self._copy({slot: value for slot, value in late.items() if self._inside.get(value) is not slot})
         self.calls = len(self._lines)
 
         parameters = [*map(self._names.__getitem__, self.tensors), *(f"s{at}" for at in range(len(self.scalars)))]
@@ -93,7 +106,7 @@ class Listing:
         self.late_reads.update(product(memories, self._changed))
         for each in memories:
             self._unread[each] = [reader for reader in self._unread[each] if reader is not value]
-        dead = [each for each in memories if not self._unread[each] and each not in self._kept]
+        dead = self._dead(memories)
         spare = [*homes, *(arg for arg in self._overwritable(value) if _memory_of(arg) in self._owned)]
         target = next((arg for arg in spare if _memory_of(arg) in dead), None)
         args = value.args[::-1] if target and target is not value.args[0] else value.args
@@ -115,6 +128,12 @@ class Listing:
         self.temporaries = max(
             self.temporaries, sum(each.level in (Level.ELEMENT, Level.BLOCK) for each in self._owned)
         )
+        self._free(dead)
+
+    def _dead(self, memories: list[Node]) -> list[Node]:
+        return [each for each in memories if not self._unread[each] and each not in self._kept]
+
+    def _free(self, dead: list[Node]) -> None:
         for each in filter(self._owned.__contains__, dead):
             self._owned.remove(each)
             names = dict.fromkeys(name for other, name in self._names.items() if _memory_of(other) is each)

@@ -15,7 +15,7 @@ from stepfuse.backends.eager.fusion import Fusion
 from stepfuse.backends.eager.listing import Listing
 from stepfuse.backends.eager.lowering import Lowering, finite
 from stepfuse.backends.eager.prologue import Prologue, dependents, inputs_of, inputs_typed
-from stepfuse.graph.nodes import GRAD, PARAM, Level, Node, node, walk
+from stepfuse.graph.nodes import GRAD, PARAM, Level, Node, walk
 from stepfuse.graph.stages import Program, is_sweep_input
 from stepfuse.graph.values import constant
 
@@ -52,11 +52,11 @@ class StageCode:
 class Sweep:
     """A stage's operations, given the outcome of its conditions.
 
-    On lists, it makes its stores itself. On one tensor, which may be a copy of several, it returns them.
+    It works on lists, or on one tensor, which may be a copy of several. It makes its stores, but returns blocks'.
     """
 
     def __init__(self, code: StageCode, outcome: tuple[bool, ...]) -> None:
-        stage, self.on_lists, self.levels = code.stage, code.on_lists, code.levels
+        stage, self.on_lists, self.levels, self.dtype = code.stage, code.on_lists, code.levels, code.dtype
         self.model = next(each for each in code.program.slots if each.level is Level.ELEMENT)
         lower = Lowering(dict(zip(code.conditions, outcome, strict=True)), self.on_lists)
         targets = (*stage.reductions, *stage.stores)
@@ -66,7 +66,7 @@ class Sweep:
             for target, root in zip(targets, stage.sweep_roots, strict=True)
         }
         lowered = {target: value for target, value in lowered.items() if value is not target}
-        stored = [each for each in lowered if each.op == "load" and self.on_lists]
+        stored = self.stored = [each for each in lowered if each.op == "load" and each.level is not Level.BLOCK]
         self.results = [each for each in lowered if each not in stored]
 
         # Fusion changes the rounding, so it must not depend on whether the members of this batch happen to agree.
@@ -114,9 +114,7 @@ class Sweep:
             leaves = [each for each in walk([original], is_sweep_input) if is_sweep_input(each) or each.op == "load"]
             model = next((each for each in leaves if each.level is original.level), self.model)
             return expanded(value, target if is_store else model)
-        # Another store may be about to overwrite what this one takes.
-        overwritten = is_store and not self.on_lists and value.op == "load" and value is not target
-        return node("clone", (value,), value.dtype, value.level) if overwritten else value
+        return value
 
     def wrap(self, scalars: list[Any]) -> None:
         """On a CPU, make tensors of those numbers that torch would otherwise convert for each operand."""

@@ -18,8 +18,8 @@ from stepfuse.graph.nodes import Level, Node
 
 # Elements of a wave for each thread of a CPU: few enough for its cache, and enough to be worth a call.
 _PER_THREAD = 1 << 17
-# With fewer elements than this, a device would spend its time on launches.
-_SMALLEST_DEVICE_WAVE = 1 << 20
+# With fewer elements than these, a CPU would spend its time on calls, and a device on launches.
+_SMALLEST_HOST_WAVE, _SMALLEST_DEVICE_WAVE = 1 << 15, 1 << 20
 # torch's own foreach steps have up to this many.
 _FREE_TEMPORARIES = 2
 _CACHE_LINE = 64  # elements, in the narrowest dtype
@@ -55,11 +55,14 @@ def _divide(sizes: tuple[int, ...], limit: int, units: tuple[int, ...] | int | N
 def waves_of(sweep: Sweep, models: list[Tensor], for_cache: bool) -> list[Wave]:
     sizes = tuple(map(Tensor.numel, models))
     temporaries = sweep.listing.temporaries
-    if for_cache and (temporaries or sweep.listing.calls != 1):
-        limit = torch.get_num_threads() * _PER_THREAD
-    elif not sweep.on_lists:
-        # Four-byte temporaries and copies, in no more memory than one two-byte temporary of every tensor takes.
-        limit = max(sum(sizes) // (2 * (temporaries + len(sweep.listing.tensors))), _SMALLEST_DEVICE_WAVE)
+    for_threads = torch.get_num_threads() * _PER_THREAD
+    if not sweep.on_lists:
+        # Temporaries and flat copies, in no more memory than one two-byte temporary of every tensor takes.
+        element = sweep.dtype.itemsize * temporaries + sum(each.dtype.itemsize for each in sweep.listing.tensors)
+        limit = max(2 * sum(sizes) // max(element, 1), _SMALLEST_HOST_WAVE if for_cache else _SMALLEST_DEVICE_WAVE)
+        limit = min(limit, for_threads) if for_cache else limit
+    elif for_cache and (temporaries or sweep.listing.calls != 1):
+        limit = for_threads
     elif temporaries > _FREE_TEMPORARIES:
         share = -(-len(sizes) // temporaries)
         return [Wave(range(start, min(start + share, len(sizes)))) for start in range(0, len(sizes), share)]
@@ -145,27 +148,19 @@ class Packer:
     def _run_flat(self, wave: Wave) -> list[Any]:
         sweep, models = self._sweep, _part(wave, self._models)
         sizes = list(map(Tensor.numel, models))
-        parts = {value: _part(wave, tensors) for value, tensors in self._operands.items()}
+        parts = {
+            value: _part(wave, self._operands[value]) for value in sweep.listing.tensors if value in self._operands
+        }
         if 0 in sizes or not all(map(Tensor.is_contiguous, models)):
             parts = {value: list(map(_in_memory_order, tensors, map(range, sizes))) for value, tensors in parts.items()}
         start = wave.elements.start if wave.elements else 0
-        inputs = [
-            _flatten(parts[each])
-            if each in parts
-            else self._offsets(sizes, start)
-            if each.op == "offset"
-            else self._draws(each, wave.members, sizes, start)
-            for each in sweep.listing.tensors
-        ]
-        results: list[Any] = sweep.function(*inputs, *self._scalars_for(wave.members, sizes))
-        for at, (target, flat) in enumerate(zip(sweep.results, results, strict=True)):
-            if target.op != "load":
-                results[at] = list(map(Tensor.view_as, flat.split_with_sizes(sizes), models))
-            elif wave.elements:
-                parts[target][0].copy_(flat)
-            else:
-                torch._foreach_copy_(parts[target], _unflatten(flat.type(target.dtype), parts[target]))
-        return results
+        flats = {value: tensors[0] if wave.elements else _flatten(tensors) for value, tensors in parts.items()}
+        flats |= {each: self._draws(each, wave.members, sizes, start) for each in self._starts}
+        inputs = [flats[each] if each in flats else self._offsets(sizes, start) for each in sweep.listing.tensors]
+        results = sweep.function(*inputs, *self._scalars_for(wave.members, sizes))
+        for slot in sweep.stored if len(sizes) > 1 else ():  # one tensor is flattened into a view
+            torch._foreach_copy_(parts[slot], _unflatten(flats[slot], parts[slot]))
+        return [list(map(Tensor.view_as, each.split_with_sizes(sizes), models)) for each in results]
 
     def _run_shaped(self, at: int, elements: range | None) -> list[Any]:
         sweep, width = self._sweep, self._models[at].shape[1:].numel()
@@ -183,7 +178,5 @@ class Packer:
         results = sweep.function(*map(fetch, sweep.listing.tensors), *self._scalars_for([at], ()))
         for target, result in zip(sweep.results, results, strict=True):
             if target.op == "load":
-                parts[target].copy_(
-                    to_blocks(result.expand(model.shape))[..., 0] if target.level is Level.BLOCK else result
-                )
+                parts[target].copy_(to_blocks(result.expand(model.shape))[..., 0])
         return results
