@@ -16,11 +16,15 @@ from torch.utils._pytree import tree_leaves
 import stepfuse
 from stepfuse import ops
 from stepfuse.backends import choice
-from stepfuse.backends.eager import EagerRunner, multitensor, reductions, waves
+from stepfuse.backends.eager import EagerRunner, multitensor, noise, reductions, waves
+from stepfuse.backends.eager.dialects import ON_ONE_TENSOR
+from stepfuse.backends.eager.listing import Listing
+from stepfuse.backends.eager.lowering import Lowering
 from stepfuse.backends.gpu.runner import GpuRunner
 from stepfuse.backends.interpreter import evaluate, number_function
-from stepfuse.graph.nodes import Level, node, slot
+from stepfuse.graph.nodes import PARAM, Level, node, slot
 from stepfuse.graph.values import Value, cast
+from stepfuse.storage.formats import Master, Stochastic
 
 from catalogue import BY_NAME, CASES, elementwise_cases, every_case, only, over
 from harness import SHAPES, Twins, assert_identical, assert_near, clones, make_params, random_grads, snapshot, step
@@ -107,10 +111,68 @@ def test_temporaries_are_no_larger_than_foreachs(case):
     assert ours.peak <= theirs.peak
 
 
-def test_16_bit_temporaries_are_no_larger_than_foreachs():
-    makers = stepfuse.AdamW, lambda params: torch.optim.AdamW(params, foreach=True)
-    ours, theirs = (calls_on_meta(make, 2, torch.bfloat16, (4096, 4096)).peak for make in makers)
+@only("AdamW", "Adagrad", "RMSprop", "NAdam")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("count, shape", [(2, (4096, 4096)), (100, (512, 512))])
+def test_16_bit_temporaries_are_no_larger_than_foreachs(case, dtype, count, shape):
+    makers = case.make, lambda params: case.namesake(params, foreach=True, **case.settings)
+    ours, theirs = (calls_on_meta(make, count, dtype, shape).peak for make in makers)
     assert 0 < ours <= theirs
+
+
+def test_the_table_holds_every_draw_equally_often():
+    """From any start, and across its end."""
+    draws = noise.read_table([77_777], [2**19], 2**33 + 5, torch.device("cpu"))
+    assert draws.bincount().tolist() == [8] * 2**16
+
+
+def test_draws_are_unrelated_between_steps_tensors_entries_and_neighbours():
+    @ops.rule(a=ops.Signed(), b=ops.Signed())
+    def update(p, g, state, hp):
+        state.a = state.b = g
+        return p
+
+    params = make_params([(4096,)] * 3)
+    optimizer = type("Keep", (stepfuse.Optimizer,), {"rule": update})(params, {}, state_dtype=torch.bfloat16)
+    coins = []
+    for _ in range(4):
+        step(optimizer, [torch.full_like(each, 1 + 2**-8) for each in params])
+        coins += [(optimizer.state[each][key] > 1) * 2.0 - 1 for each in params for key in "ab"]
+    coins = torch.stack([*coins, *(coins[0].roll(by) for by in (1, 2, 64, 512))])
+    assert (coins @ coins.T / 4096 - torch.eye(len(coins))).abs().max() < 5 / math.sqrt(4096)
+
+
+def lowered(value, inputs):
+    listing = Listing({}, [Lowering({}, False)(value.node)], ON_ONE_TENSOR)
+    exec(listing.text, functions := {"torch": torch, **ON_ONE_TENSOR})
+    scalars = number_function([each for each, _ in listing.scalars], [])([])
+    return functions["sweep"](*map(inputs.get, listing.tensors), *scalars)[0]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_shortcuts_give_what_the_formats_define(dtype):
+    """On every high half, with the low halves and draws that carry or tie."""
+    edges = torch.tensor([0, 1, 0x1000, 0x7FFF, 0x8000, 0xFFFF], dtype=torch.int32)
+    high, low, draws = torch.cartesian_prod(torch.arange(2**16, dtype=torch.int32), edges, edges).T.contiguous()
+    inputs = {slot("x", torch.float32): (high << 16 | low).view(torch.float32), slot("draw", torch.int32): draws}
+    x, draw = map(Value, inputs)
+
+    def both(value):
+        return lowered(value, inputs), evaluate([value.node], lambda _: False, inputs.get)[0]
+
+    for signed in (True, False):
+        assert_identical(*both(*Stochastic("x", dtype, signed=signed).encode(x, lambda: draw)))
+    for bits in (8, 16):
+        master = Master(PARAM, dtype, remainder_bits=bits)
+        weights, *remainders = map(both, master.encode(x, lambda: draw))
+        assert_identical(*weights)
+        for ours, defined in remainders:
+            assert ours.eq(defined)[weights[0].isfinite()].all()
+        inputs |= zip(master.slots, (ours for ours, _ in (weights, *remainders)), strict=True)
+        ours, defined = both(master.decode())
+        is_tiny = weights[0].float().abs() < 2**-100
+        assert_identical(ours[~is_tiny], defined[~is_tiny])
+        assert (ours - defined)[is_tiny].abs().max() <= 2**-108
 
 
 @every_case

@@ -41,6 +41,7 @@ FORMATS = {
     "float16-16": (F16, {"master_bits": 16}),
 }
 SHAPES = [(3, 300), (7,), (2, 4, 3, 3)]
+MOMENTS = ("exp_avg", "exp_avg_sq")
 FIXTURES = Path(__file__).parent / "checkpoints"
 every_format = pytest.mark.parametrize("name", FORMATS)
 
@@ -128,7 +129,7 @@ def test_narrow_state_tracks_the_oracle(case, state_dtype, unit, device):
 
 @every_format
 @pytest.mark.parametrize(
-    "backend", ["eager", pytest.param("triton", marks=pytest.mark.triton), pytest.param("gpu", marks=pytest.mark.gpu)]
+    "backend", [pytest.param("triton", marks=pytest.mark.triton), pytest.param("gpu", marks=pytest.mark.gpu)]
 )
 def test_back_ends_round_alike(name, backend, use_backend):
     """They share their random bits, so they differ only where a last float32 bit tips a rounding."""
@@ -154,6 +155,26 @@ def test_back_ends_round_alike(name, backend, use_backend):
     assert (ours - theirs).abs().gt(2**-10).sum() <= ours.numel() // 100
     for ours, theirs in zip(*results, strict=True):
         assert ours.ne(theirs).sum() <= 1 + ours.numel() // 100
+
+
+@every_format
+def test_eager_rounding_has_the_kernels_distribution(name, use_backend):
+    """Its random bits are its own. All rows are equal, so each column is a sample of one number's roundings."""
+    (dtype, options), rows, samples = FORMATS[name], 4096, []
+    weight, *grads = (each.repeat(rows, 1) for each in torch.randn(3, 64).to(dtype))
+    for backend in ("cpu", "eager"):
+        param = torch.nn.Parameter(weight.to(use_backend(backend), copy=True))
+        optimizer, stored = stepfuse.AdamW([param], lr=0.25, **options), []
+        for grad in (grads[0], grads[1].to_sparse(1)):
+            step(optimizer, [grad])
+            stored += [master(optimizer, param), *(decoded(optimizer.state[param], key) for key in MOMENTS)]
+        samples.append(stored)
+    for theirs, ours in zip(*samples, strict=True):
+        low, high = torch.cat([theirs, ours]).aminmax(dim=0)
+        # Five standard errors of the widest distribution in that range, and float32's own error.
+        allowed = 5 * (high - low) / math.sqrt(2 * rows) + 2**-20 * theirs.abs().max()
+        assert (ours.mean(0) - theirs.mean(0)).abs().le(allowed).all()
+        assert ours.std(0).mean() == pytest.approx(theirs.std(0).mean().item(), rel=0.05, abs=1e-12)
 
 
 @every_format
@@ -183,7 +204,7 @@ def test_any_checkpoint_loads_into_any_format():
         target.load_state_dict(through_file(source.state_dict()))
         assert options.items() <= target.param_groups[0].items()
         for old, new in zip(params_of(source), params_of(target), strict=True):
-            for key in ("exp_avg", "exp_avg_sq"):
+            for key in MOMENTS:
                 assert_near(decoded(target.state[new], key), decoded(source.state[old], key), 1 / 60)
             if old.dtype is dtype and all(
                 "master_remainder" in each for each in (source.state[old], target.state[new])

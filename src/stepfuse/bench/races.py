@@ -198,8 +198,13 @@ def _without_kernels(contender: Contender, params: list[Tensor]) -> Step:
 def eager() -> Iterator[Race]:
     """The back end of torch operations against the mode that torch picks on a GPU."""
     rows: list[tuple[str, torch.dtype, Sequence[str]]]
-    rows = [(name, dtype, USUAL_MODELS) for dtype in (torch.float32, torch.bfloat16) for name in IN_TORCH]
-    rows += [("AdamW", torch.float16, USUAL_MODELS)]
+    # The largest model takes seconds a race, so only the most used rules meet it.
+    rows = [
+        (name, dtype, USUAL_MODELS if name in ("AdamW", "SGD") else USUAL_MODELS[:3])
+        for dtype in (torch.float32, torch.bfloat16)
+        for name in IN_TORCH
+    ]
+    rows += [(name, torch.float16, USUAL_MODELS[:3]) for name in ("AdamW", "SGD")]
     rows += [(name, torch.float32, ("LoRA", "256-wide blocks")) for name in ("Adafactor", "Muon")]
     for name, dtype, models in rows:
         every = contenders(name, **RULES[name][0] if name in RULES else {})

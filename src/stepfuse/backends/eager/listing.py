@@ -41,6 +41,7 @@ class Listing:
         self._functions, self._lines = functions, list[str]()
         self._names = {each: f"x{at}" for at, each in enumerate(self.tensors)}
         self._kept, self._owned = list(map(_memory_of, roots)), set[Node]()
+        self._aliases: dict[Node, list[str]] = defaultdict(list)  # every name that keeps a value's memory alive
         self._unread: dict[Node, list[Node]] = defaultdict(list)
         for each in nodes:
             for arg in () if _is_input(each) or each.op == "bitcast" else each.args:
@@ -112,12 +113,13 @@ class Listing:
         args = value.args[::-1] if target and target is not value.args[0] else value.args
         words = [self._names.get(arg) or self._scalar(arg, value.op in _TAKE_TENSORS) for arg in args]
         if target:
-            self._names[value] = words[0]
+            self._names[value], self._aliases[value] = words[0], self._aliases[_memory_of(target)]
             self._lines.append(f"{value.op}_({', '.join(words)})")
             dead.remove(_memory_of(target))
             self._owned.discard(_memory_of(target))
         else:
             self._names[value] = f"x{len(self._names)}"
+            self._aliases[_memory_of(value)].append(self._names[value])
             words += [str(value.dtype)] * (value.op in _TAKE_DTYPE)
             self._lines.append(f"{self._names[value]} = {value.op}({', '.join(words)})")
         if target in homes:
@@ -136,8 +138,7 @@ class Listing:
     def _free(self, dead: list[Node]) -> None:
         for each in filter(self._owned.__contains__, dead):
             self._owned.remove(each)
-            names = dict.fromkeys(name for other, name in self._names.items() if _memory_of(other) is each)
-            self._lines[-1] += f"; del {', '.join(names)}"
+            self._lines[-1] += f"; del {', '.join(self._aliases[each])}"
 
     def _scalar(self, value: Node, as_tensor: bool) -> str:
         if (value, as_tensor) not in self.scalars:
