@@ -9,6 +9,7 @@ from catalogue import every_case
 from harness import make_params
 
 SET = {"max_grad_norm": 2.0, "ema_decay": 0.5, "ema_warmup": True, "state_dtype": "bfloat16", "master_bits": 24}
+SET |= {"caution": True, "cautious_decay": True}
 
 
 def test_every_option_has_a_type_and_a_default():

@@ -116,7 +116,7 @@ MISTAKES = {
     ".sqrt is not an operation": lambda p, g, state, hp: p - g.sqrt(),
     "numpy.sqrt is not an operation": lambda p, g, state, hp: p - np.sqrt(g),
     "those in math": lambda p, g, state, hp: p - math.sqrt(g),
-    "unsupported operand": lambda p, g, state, hp: p % g,
+    "unsupported operand": lambda p, g, state, hp: p @ g,
     "state.typo is not declared": lambda p, g, state, hp: p - state.typo,
     "hp.typo is not among": lambda p, g, state, hp: p - hp.typo * g,
     "one number per tensor": lambda p, g, state, hp: setattr(state, "scale", g),

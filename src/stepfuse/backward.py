@@ -14,6 +14,7 @@ from torch import Tensor
 from stepfuse.runtime import Runtime
 from stepfuse.selection import label_at, params_of, select
 from stepfuse.tensors.shards import is_dtensor
+from stepfuse.update.update import Variant
 
 
 class _Pass:
@@ -55,6 +56,15 @@ class BackwardHandle:
                 raise RuntimeError(
                     f"{self._label(index)} has a gradient, which the first step would add; call zero_grad() first"
                 )
+        builder, settings = runtime.builder, runtime.planner.read(optimizer.param_groups)
+        programs = (
+            each for choices in settings.choices for each in builder.build(choices, Variant()).programs.values()
+        )
+        if total := next((name for each in programs for name in each.totals), None):
+            raise RuntimeError(
+                f"step_in_backward() cannot run {type(optimizer).__name__}: it needs a sum over all parameters "
+                f"({total}), which is known only after backward()"
+            )
         self._lock = threading.Lock()
         self._pass: Callable[[], _Pass | None] = lambda: None
         self._hooks = []
@@ -94,6 +104,7 @@ class BackwardHandle:
 
     def _on_gradient(self, index: int, param: Tensor) -> None:
         self._runtime.refuse_while_swapped("backward() under step_in_backward()")
+        self._runtime.refuse_in_eval_mode("backward() under step_in_backward()", self._optimizer.param_groups)
         self._check(index)
         if param.grad is None:
             return
@@ -116,11 +127,14 @@ class BackwardHandle:
 
     def _finish(self, stepped: set[int]) -> None:
         self._pass = lambda: None
-        if self._runtime.planner.read(self._optimizer.param_groups).visits_idle:
+        settings = self._runtime.planner.read(self._optimizer.param_groups)
+        if settings.visits_idle:
             state, params = self._optimizer.state, enumerate(self._params)
             self._step(
                 [at for at, param in params if at not in stepped and param.grad is None and state.get(param)], None
             )
+        if self._runtime.group_state:
+            self._runtime.group_state.advance(settings, self._optimizer.param_groups, {})
         self._optimizer._opt_called = True  # type: ignore[attr-defined]  # or schedulers warn of a missing step
 
     def remove(self) -> None:

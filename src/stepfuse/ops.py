@@ -1,12 +1,27 @@
 """What a rule is written with. `abs`, arithmetic, comparisons and `& | ~` work as operators."""
 
-from stepfuse.graph.rule import Count, NonNegative, PerColumn, PerRow, Scalar, Signed, rule
+from stepfuse.graph.rule import (
+    Count,
+    FromWeight,
+    NonNegative,
+    PerColumn,
+    PerGroup,
+    PerOptimizer,
+    PerRow,
+    Scalar,
+    Signed,
+    rule,
+)
 from stepfuse.graph.tracing import Weight
+from stepfuse.graph.trigonometry import atan2, tanh
 from stepfuse.graph.values import RuleError, Value
 from stepfuse.graph.vocabulary import (
     clamp,
+    column_mean,
     exp,
     floor,
+    grand_total,
+    largest,
     lerp,
     log,
     maximum,
@@ -26,17 +41,24 @@ from stepfuse.graph.vocabulary import (
 
 __all__ = [
     "Count",
+    "FromWeight",
     "NonNegative",
     "PerColumn",
+    "PerGroup",
+    "PerOptimizer",
     "PerRow",
     "RuleError",
     "Scalar",
     "Signed",
     "Value",
     "Weight",
+    "atan2",
     "clamp",
+    "column_mean",
     "exp",
     "floor",
+    "grand_total",
+    "largest",
     "lerp",
     "log",
     "maximum",
@@ -50,6 +72,7 @@ __all__ = [
     "rule",
     "sign",
     "sqrt",
+    "tanh",
     "total",
     "where",
     "whole",

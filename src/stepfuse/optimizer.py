@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib import import_module
@@ -16,7 +17,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from stepfuse import averaging, checkpoint
+from stepfuse import averaging, checkpoint, group_state
 from stepfuse.backward import BackwardHandle
 from stepfuse.graph.rule import Rule
 from stepfuse.inheritance import Reported, only_with_rule, past_namesakes, uncompiled, with_step_hooks
@@ -24,7 +25,7 @@ from stepfuse.options import FLAGS, OPTIONS, FlagsAndOptions, check_agreement, c
 from stepfuse.runtime import Runtime
 from stepfuse.saved_groups import from_saved, to_saved
 from stepfuse.selection import label_of
-from stepfuse.wrappers import zero_redundancy_peers
+from stepfuse.wrappers import zero_redundancy_owner
 
 __all__ = ["Optimizer", "register_optimizer_step_post_hook", "register_optimizer_step_pre_hook"]
 
@@ -45,7 +46,8 @@ class Optimizer(torch.optim.Optimizer):
     """
 
     rule: ClassVar[Rule] = None  # type: ignore[assignment]
-    _under_zero = False
+    # A weak reference to the ZeroRedundancyOptimizer that holds this one.
+    _zero: Callable[[], Any] | None = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -67,9 +69,9 @@ class Optimizer(torch.optim.Optimizer):
                 raise RuntimeError("`fused` and `foreach` cannot be `True` together.")
             # Lightning refuses to clip for an optimizer that claims this, so it stays opt-in.
             self._step_supports_amp_scaling = True
-        zero_peers = zero_redundancy_peers()
-        self._under_zero = zero_peers is not None
-        self._runtime = Runtime(self.rule, settings, zero_peers if self._under_zero else peers)
+        if (zero := zero_redundancy_owner()) is not None:
+            self._zero, peers = weakref.ref(zero), zero.process_group
+        self._runtime = Runtime(self.rule, settings, peers)
         past_namesakes(Optimizer, self).__init__(params, settings)
         self._runtime.follow_device(self.param_groups)
 
@@ -87,7 +89,7 @@ class Optimizer(torch.optim.Optimizer):
             group["state_dtype"] = dtype_of(group["state_dtype"])
         if "process_group" in group:
             raise ValueError("process_group is the same for all groups; give it to the constructor")
-        if self._under_zero and group.get("ema_decay") is not None:
+        if self._zero and group.get("ema_decay") is not None:
             raise ValueError(
                 "ema_decay cannot work under ZeroRedundancyOptimizer: each rank would average only its own parameters"
             )
@@ -103,6 +105,7 @@ class Optimizer(torch.optim.Optimizer):
             groups = self.param_groups
             self._accept_options(param_group)
             check_agreement([groups[0], param_group])
+            group_state.start(self.rule, param_group, groups[0])
             seen = set()
             for index, param in enumerate(param_group["params"]):
                 cause = "it is listed twice" if id(param) in seen else self.check_param(param, param_group)
@@ -125,7 +128,8 @@ class Optimizer(torch.optim.Optimizer):
         if not isinstance(self.rule, Rule):
             raise NotImplementedError(f"{type(self).__name__} needs a `step`, or a `rule` made with @stepfuse.ops.rule")
         runtime = self._runtime
-        if runtime.swapped or runtime.backward_hooks:
+        if runtime.swapped or runtime.backward_hooks or runtime.has_modes:
+            runtime.refuse_in_eval_mode("step()", self.param_groups)
             runtime.refuse_while_swapped("step()")
             runtime.refuse_in_backward_mode("step()")
         loss = None
@@ -177,7 +181,8 @@ class Optimizer(torch.optim.Optimizer):
         self._runtime.refuse_while_swapped("state_dict()")
 
         def portable(_: torch.optim.Optimizer, saved: StateDict) -> StateDict:
-            return checkpoint.portable(saved | {"param_groups": list(map(to_saved, saved["param_groups"]))}, self.rule)
+            groups = [to_saved(group_state.as_floats(self.rule, group)) for group in saved["param_groups"]]
+            return checkpoint.portable(saved | {"param_groups": groups}, self.rule)
 
         with self.register_state_dict_post_hook(portable, prepend=True):
             return super().state_dict()
@@ -192,7 +197,8 @@ class Optimizer(torch.optim.Optimizer):
             state_dict = state_dict if replacement is None else replacement
         if {"state", "param_groups"} <= state_dict.keys():  # the loader refuses any other
             state_dict = self.convert_checkpoint(state_dict)
-            state_dict = state_dict | {"param_groups": list(map(from_saved, state_dict["param_groups"]))}
+            groups = [group_state.as_floats(self.rule, from_saved(group)) for group in state_dict["param_groups"]]
+            state_dict = state_dict | {"param_groups": groups}
             for group in state_dict["param_groups"]:
                 self._accept_options(group)
         checkpoint.load(self, state_dict, self._runtime)

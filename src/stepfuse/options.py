@@ -19,6 +19,8 @@ class Options(TypedDict, total=False):
         max_grad_norm: clip the gradients of all groups to this 2-norm, and skip a step whose norm is not finite.
         ema_decay: keep an exponential average of the weights; see `ema_weights`.
         ema_warmup: limit the average's decay to (1 + t) / (10 + t) at its t-th update.
+        caution: move only the weights whose step agrees with their gradient, and those further to make up for it.
+        cautious_decay: apply decoupled weight decay only where the step does not oppose it.
         state_dtype: store state as float32, bfloat16 or int8, given as a dtype or by name.
         master_bits: for 16-bit parameters, how many bits of each weight to keep: 32, 24 or 16.
         process_group: the ranks among which the plain tensors are divided, for sums over all tensors.
@@ -27,31 +29,42 @@ class Options(TypedDict, total=False):
     max_grad_norm: float | None
     ema_decay: float | None
     ema_warmup: bool
+    caution: bool
+    cautious_decay: bool
     state_dtype: str | torch.dtype | None
     master_bits: int
     process_group: Any
 
 
-class FlagsAndOptions(Options, total=False):
-    """With torch's flags, for a constructor that writes none of them out.
+class OptionsAfterForeach(Options, total=False):
+    """With torch's flags, for a constructor that writes out only `foreach`.
 
     Args:
         maximize: ascend the gradient.
         differentiable: let autograd follow the step, on torch's operations.
-        foreach: accepted as in torch; it changes nothing.
-        capturable: accepted as in torch; it changes nothing.
+        capturable: keep state of the groups on the GPU, as a CUDA graph needs. Most rules have none, and ignore it.
         fused: take GradScaler's scale and verdict in the step, which saves a pass and a wait for the device.
     """
 
     maximize: bool
     differentiable: bool
-    foreach: bool | None
     capturable: bool
     fused: bool | None
 
 
+class FlagsAndOptions(OptionsAfterForeach, total=False):
+    """For a constructor that writes out none of torch's flags.
+
+    Args:
+        foreach: accepted as in torch; it changes nothing.
+    """
+
+    foreach: bool | None
+
+
 # The keys that a group may lack, with the values that they then have.
 OPTIONS = {"max_grad_norm": None, "ema_decay": None, "ema_warmup": False, "state_dtype": None, "master_bits": 32}
+OPTIONS |= {"caution": False, "cautious_decay": False}
 FLAGS = {"maximize": False, "differentiable": False, "foreach": None, "capturable": False, "fused": None}
 # Those of them that a step reads.
 COMMON = {**OPTIONS, "maximize": False, "differentiable": False}
@@ -79,8 +92,9 @@ def check_options(group: Mapping[str, Any]) -> None:
         isinstance(decay, torch.Tensor) or (isinstance(decay, Real) and 0 <= float(decay) <= 1)
     ):
         raise ValueError(f"ema_decay must be between 0 and 1, or None, not {decay!r}")
-    if group.get("ema_warmup", False) not in (False, True):
-        raise ValueError(f"ema_warmup must be True or False, not {group['ema_warmup']!r}")
+    for key in ("ema_warmup", "caution", "cautious_decay"):
+        if group.get(key, False) not in (False, True):
+            raise ValueError(f"{key} must be True or False, not {group[key]!r}")
     if group.get("master_bits", OPTIONS["master_bits"]) not in MASTER_BITS:
         raise ValueError(f"master_bits must be one of {', '.join(map(str, MASTER_BITS))}, not {group['master_bits']!r}")
     dtype_of(group.get("state_dtype"))

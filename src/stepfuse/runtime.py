@@ -6,7 +6,7 @@ Lightning runs an optimizer's methods on a wrapper, so all of it lives in one ob
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from stepfuse.backends.runner import Number
 from stepfuse.graph.rule import Rule
+from stepfuse.group_state import GroupState
 from stepfuse.plan.planner import Planner, Selection
 from stepfuse.plan.survey import Survey
 from stepfuse.selection import GradientScan, params_of, select_where
@@ -22,6 +23,8 @@ from stepfuse.update.gradient import FOUND_INF, GRAD_SCALE, GRAD_SQUARES, scaler
 from stepfuse.update.rule_builder import RuleBuilder
 from stepfuse.update.update import Occasion
 
+# The key of a group that says which mode a rule with two is in.
+TRAIN_MODE = "train_mode"
 _FLOAT32_MAX = torch.finfo(torch.float32).max
 
 
@@ -38,6 +41,10 @@ class Runtime:
         self.builder = RuleBuilder(rule, defaults)
         self.planner = Planner(self.builder, peers)
         self._scan = GradientScan()
+        self.group_state = GroupState(self.builder) if rule.group_state else None
+        self.has_modes = "eval" in rule.actions
+        # In eval mode, what it takes to restore each parameter exactly.
+        self.trained: dict[Tensor, Any] = {}
         self.swapped = False
         self.backward_hooks: list[Any] = []
 
@@ -52,10 +59,20 @@ class Runtime:
         if settings.visits_idle and type(selection.positions) is not range:
             selection = select_where(optimizer, lambda param: param.grad is not None or state.get(param))
         shared = self.planner.step(settings, selection, inputs)
+        if self.group_state:
+            self.group_state.advance(settings, optimizer.param_groups, shared, tuple(inputs))
         if settings.values[0]["max_grad_norm"] is not None:
             self._record(shared.get(GRAD_SQUARES, 0.0), inputs)
         elif inputs:
             self._record(None, inputs)
+
+    def act(self, optimizer: torch.optim.Optimizer, action: str, skipped: Container[Tensor] = ()) -> None:
+        """Do one of the rule's actions to every parameter that has state."""
+        self.refuse_while_swapped(f"{action}()")
+        selection = select_where(optimizer, lambda param: optimizer.state.get(param) and param not in skipped)
+        planner = Planner(self.builder)  # the step's keeps its plans, whose tables a CUDA graph may be using
+        selection = selection._replace(grads=[None] * len(selection.params))
+        planner.step(planner.read(selection.groups), selection, {}, action=action)
 
     def _survey(self, selection: Selection, inputs: tuple[str, ...] = (), **options: Any) -> Survey:
         settings = self.planner.read(selection.groups)
@@ -120,6 +137,10 @@ class Runtime:
     def refuse_while_swapped(self, action: str) -> None:
         if self.swapped:
             raise RuntimeError(f"{action} is not allowed inside ema_weights(): the parameters hold the average")
+
+    def refuse_in_eval_mode(self, action: str, groups: Sequence[Mapping[str, Any]]) -> None:
+        if self.has_modes and not groups[0].get(TRAIN_MODE, True):
+            raise RuntimeError(f"{action} is not allowed in eval mode; call the optimizer's train() first")
 
     def refuse_in_backward_mode(self, action: str) -> None:
         if self.backward_hooks:

@@ -39,8 +39,11 @@ def label_at(groups: Groups, position: int) -> str:
 
 
 def _keep(states: Any, selection: Selection, index: int, new: State) -> None:
+    replace_state(states[selection.params[index]], new)
+
+
+def replace_state(state: State, new: State) -> None:
     """In place, since a caller may hold the dict, and in an order that an interrupt cannot lose state to."""
-    state = states[selection.params[index]]
     state.update(new)
     if len(state) > len(new):
         for key in state.keys() - new.keys():

@@ -18,8 +18,8 @@ def unwrap(optimizer: Any) -> Any:
     return optimizer
 
 
-def zero_redundancy_peers() -> Any:
-    """The process group of the ZeroRedundancyOptimizer that is constructing the caller, if one is.
+def zero_redundancy_owner() -> Any:
+    """The ZeroRedundancyOptimizer that is constructing the caller, if one is.
 
     It hands its inner optimizer one rank's parameters and says nothing of the others, so the call stack is
     the only way to learn that a global norm needs them too.
@@ -27,5 +27,5 @@ def zero_redundancy_peers() -> Any:
     module = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
     for frame, _ in traceback.walk_stack(sys._getframe()) if module else ():
         if frame.f_globals is module.__dict__ and hasattr(frame.f_locals.get("self"), "process_group"):
-            return frame.f_locals["self"].process_group
+            return frame.f_locals["self"]
     return None

@@ -22,7 +22,7 @@ def _builder(rule: Rule, *keys: str) -> RuleBuilder:
     return RuleBuilder(rule, dict.fromkeys(keys))
 
 
-def _label(_: object, position: int) -> str:
+def label(_: object, position: int) -> str:
     return f"params[{position}]"
 
 
@@ -62,5 +62,5 @@ def step_lists(
     planner = planner_for(params, _builder, rule, *settings)
     # There is nowhere to keep a remainder, so 16-bit weights round stochastically.
     groups = [{**settings, "params": params, "master_bits": 16}]
-    selection = Selection(groups, range(len(params)), params, grads, states, keep, _label).with_gradients()
+    selection = Selection(groups, range(len(params)), params, grads, states, keep, label).with_gradients()
     planner.step(planner.read(groups), selection, scaler_inputs(grad_scale, found_inf))

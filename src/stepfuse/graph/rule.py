@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
+from numbers import Real
 from typing import Any
 
 from stepfuse.graph.values import RuleError, Value
 
 UpdateFunction = Callable[[Any, Value, Any, Any], Value]
+Action = Callable[[Any, Any, Any], Value]
+# Ends the name of the count that tells whether an entry has taken the weight.
+STARTED = "_started"
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,30 @@ class NonNegative(Signed):
     """One number per element, never below zero. Narrow formats never round a positive one to zero."""
 
 
+@dataclass(frozen=True)
+class FromWeight(Signed):
+    """One number per element that starts as the weight, at the first step whose `lr` is not zero.
+
+    It has the master weight's precision, and makes sparse gradients count as their dense equals.
+    """
+
+    initial: float = field(default=0.0, init=False)
+    exact: bool = field(default=True, init=False)
+    dense: bool = field(default=True, init=False)
+
+
+class PerGroup(State):
+    """One number per group, kept among the group's keys.
+
+    Its new value may depend on hyperparameters, grand totals and other such state. Every step that is not skipped
+    stores it, whether the group has gradients or not.
+    """
+
+
+class PerOptimizer(PerGroup):
+    """One number that all groups hold alike. Its new value follows the first group's hyperparameters."""
+
+
 class Scalar(State):
     """One number per tensor."""
 
@@ -76,6 +105,25 @@ class Rule:
     state: Mapping[str, State]
     # Hyperparameters that a group may lack, with the values they then have.
     fallbacks: Mapping[str, Any]
+    actions: dict[str, Action] = field(default_factory=dict)
+
+    @cached_property
+    def group_state(self) -> dict[str, PerGroup]:
+        return {name: kind for name, kind in self.state.items() if isinstance(kind, PerGroup)}
+
+    def action(self, name: str) -> Callable[[Action], Action]:
+        """Declare `function(p, state, hp)`, which returns the new weight, as something else that the rule can do."""
+        if name == "step" or name in self.actions:
+            raise RuleError(f"this rule has an action {name!r} already")
+        return lambda function: self.actions.setdefault(name, function)
+
+    def check_initial(self, name: str, settings: Mapping[str, Any]) -> None:
+        initial = self.state[name].initial
+        if isinstance(initial, str) and settings.get(initial) is None:
+            raise RuleError(
+                f"state {name!r} starts from {initial!r}, which is no number among this optimizer's defaults; "
+                "for state that starts from the weight, use ops.FromWeight()"
+            )
 
 
 def rule(fallbacks: Mapping[str, Any] | None = None, /, **state: State) -> Callable[[UpdateFunction], Rule]:
@@ -85,4 +133,8 @@ def rule(fallbacks: Mapping[str, Any] | None = None, /, **state: State) -> Calla
             raise RuleError(f"state {name!r} must be declared as ops.Signed(), ops.Count() or the like")
         if name.startswith(("ema", "master_", "rounding_")) or name.endswith(("_codes", "_scales")):
             raise RuleError(f"the state name {name!r} is reserved for averaging and number formats")
+        if not isinstance(kind.initial, Real | str):
+            raise RuleError(f"state {name!r} must start from a number or a hyperparameter's name, not {kind.initial!r}")
+        if isinstance(kind, FromWeight) and name + STARTED in state:
+            raise RuleError(f"the state name {name + STARTED!r} is reserved: it tells whether {name!r} has started")
     return lambda update: Rule(update, state, fallbacks or {})

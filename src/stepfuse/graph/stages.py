@@ -61,6 +61,7 @@ class Program:
         active: whether it writes at all; None if it always does.
         sparse: it visits only the rows that a sparse gradient names.
         counts: the float32 slots that must not be stepped once they hold `COUNT_LIMIT`.
+        reported: totals over all tensors that it adds to, even if it does not use them.
     """
 
     def __init__(
@@ -70,9 +71,10 @@ class Program:
         active: Node | None,
         sparse: bool,
         counts: tuple[Node, ...],
+        reported: tuple[Node, ...] = (),
     ) -> None:
         self.slots, self.stores, self.sparse, self.counts = slots, dict(stores), sparse, counts
-        nodes = walk([*([active] if active else []), *self.stores, *self.stores.values()])
+        nodes = walk([*([active] if active else []), *self.stores, *self.stores.values(), *reported])
         known = _times_known(nodes)
 
         def having(*ops: str) -> tuple[Node, ...]:
@@ -153,9 +155,10 @@ def program(
     *,
     sparse: bool = False,
     counts: tuple[Node, ...] = (),
+    reported: tuple[Node, ...] = (),
 ) -> Program:
     """Equal graphs give the same object, so groups that differ only in their numbers share a batch."""
-    return _interned(slots, tuple(stores.items()), active, sparse, counts)
+    return _interned(slots, tuple(stores.items()), active, sparse, counts, reported)
 
 
 def _per_tensor_inputs(roots: Iterable[Node]) -> list[Node]:

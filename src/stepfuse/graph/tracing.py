@@ -10,11 +10,13 @@ from typing import Any
 import torch
 
 from stepfuse.graph.hyperparameters import Hyperparameters
-from stepfuse.graph.nodes import Level, joined_level
-from stepfuse.graph.rule import Count, PerColumn, PerRow, Rule, Scalar, Signed, State
+from stepfuse.graph.nodes import Level, joined_level, walk
+from stepfuse.graph.rule import Count, PerColumn, PerGroup, PerRow, Rule, Scalar, Signed, State
+from stepfuse.graph.stages import REDUCTIONS
 from stepfuse.graph.values import Operand, RuleError, Value, cast
 
 _LEVELS = {Signed: Level.ELEMENT, PerRow: Level.ROW, PerColumn: Level.COLUMN, Scalar: Level.TENSOR, Count: Level.TENSOR}
+_LEVELS[PerGroup] = Level.TENSOR
 
 
 def level_of(kind: State) -> Level:
@@ -48,25 +50,38 @@ class _StateView:
         if isinstance(kind, Count):
             raise RuleError(f"state.{name} is a count, which advances by itself")
         value, level = cast(new, old.node.dtype), level_of(kind)
+        if isinstance(kind, PerGroup):
+            used = {each.op for each in walk([value.node], lambda each: each.op == "shared")}
+            if not used.isdisjoint(("load", "fact", "call", *REDUCTIONS)):
+                raise RuleError(
+                    f"state.{name} is shared by many tensors, so it can depend only on numeric hyperparameters, "
+                    "grand totals and other such state"
+                )
         if level is not Level.ELEMENT and joined_level([old.node, value.node]) is not level:
             raise RuleError(f"state.{name} holds one number per {level.value}, not one per {value.node.level.value}")
         self._assigned[name] = value
 
 
 def trace(
-    rule: Rule, p: Weight, g: Value, load: Callable[[str], Value], hp: Hyperparameters
+    rule: Rule, action: str, p: Weight, g: Value, load: Callable[[str], Value], hp: Hyperparameters
 ) -> tuple[Value, dict[str, Value]]:
     """The new weight, and the new value of each state entry that the rule assigns."""
     assigned: dict[str, Value] = {}
+    function: Callable[..., Value] = rule.update if action == "step" else rule.actions[action]
     try:
-        weight = rule.update(p, g, _StateView(rule, load, assigned), hp)
+        weight = function(*((p, g) if action == "step" else (p,)), _StateView(rule, load, assigned), hp)
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
-        own = (Path(__file__).parent, Path(torch.__file__).parent)
+        own = (Path(__file__).parent, Path(__file__).parent.with_name("update"), Path(torch.__file__).parent)
         outside = [frame for frame in frames if not any(map(Path(frame.filename).is_relative_to, own))]
         frame = (outside or frames)[-1]
         raise RuleError(f"{error}\n  at {frame.filename}:{frame.lineno}: {frame.line}") from error
+    code = getattr(function, "__code__", None)
+    place = f"at {code.co_filename}:{code.co_firstlineno}" if code else f"in {function!r}"
     if not isinstance(weight, Value):
-        code = rule.update.__code__
-        raise RuleError(f"a rule returns the new weight, not {weight!r}\n  at {code.co_filename}:{code.co_firstlineno}")
+        raise RuleError(f"a rule returns the new weight, not {weight!r}\n  {place}")
+    nodes = walk(each.node for each in (weight, *assigned.values()))
+    totals = [each.attr for each in nodes if each.op == "shared" and each.args]
+    if repeated := next((name for name in totals if totals.count(name) > 1), None):
+        raise RuleError(f"the grand {repeated} is taken of two different values; give each its own name\n  {place}")
     return cast(weight, p.dtype), assigned

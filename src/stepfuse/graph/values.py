@@ -63,6 +63,18 @@ class Value:
             return self * (1 / other)  # one division per tensor, not one per element
         return apply("div", self, other)
 
+    def __floordiv__(self, other: Operand) -> Value:
+        return apply("floor", apply("div", self, other))  # a reciprocal would make 49 // 49 zero
+
+    def __rfloordiv__(self, other: Operand) -> Value:
+        return apply("floor", other / self)
+
+    def __mod__(self, other: Operand) -> Value:
+        return _remainder(self, other)
+
+    def __rmod__(self, other: Operand) -> Value:
+        return _remainder(other, self)
+
     def __pow__(self, exponent: Operand) -> Value:
         if not isinstance(exponent, Value):
             if exponent == 0.5:
@@ -94,6 +106,12 @@ class Value:
     @classmethod
     def __torch_function__(cls, func: Any, *args: Any, **kwargs: Any) -> NoReturn:
         raise ValueError(f"torch's {func.__name__} is not an operation that rules can use; see stepfuse.ops")
+
+
+def _remainder(a: Any, b: Any) -> Value:
+    """With the sign of `b`, as in Python. It is exact for whole numbers."""
+    rest = a - a // b * b
+    return apply("where", rest * b < 0, rest + b, rest)  # the quotient may have been rounded up to a whole number
 
 
 def constant(number: float, dtype: torch.dtype) -> Node:

@@ -91,14 +91,26 @@ def shared(name: str, part: Value | None = None) -> Value:
     return Value(node("shared", () if part is None else (part.node,), torch.float64, Level.TENSOR, name))
 
 
-def total(x: Value) -> Value:
-    """The sum over the whole parameter, taken in float64."""
-    return _reduce("sum", _per_element(x))
+def total(x: Value, dim: int | None = None) -> Value:
+    """The sum over the whole parameter, in float64, or along dimension -1 (one number per row) or -2 (per column)."""
+    return _reduce("sum", _per_element(x), Level.TENSOR if dim is None else _along(dim)[0])
 
 
-def mean(x: Value) -> Value:
-    """The mean over the whole parameter."""
-    return total(x) / numel()
+def mean(x: Value, dim: int | None = None) -> Value:
+    """The mean over the whole parameter, or along dimension -1 or -2."""
+    return total(x) / numel() if dim is None else total(_per_element(x) * _along(dim)[1], dim)
+
+
+def largest(x: Value) -> Value:
+    """The maximum over the whole parameter."""
+    return _reduce("max", _per_element(x, "largest takes"))
+
+
+def grand_total(name: str, x: Value) -> Value:
+    """The sum over all parameters that have a gradient, in all groups and shards. Terms of one `name` add up."""
+    if not isinstance(name, str):
+        raise RuleError("grand_total takes a name, and then the value to add up")
+    return shared(f"total of {name}", total(_per_element(x, "grand_total takes")))
 
 
 def _split_factor(x: Value) -> tuple[Value, Value | None]:
@@ -144,13 +156,22 @@ def mean_square(x: Value, dim: int) -> Value:
     return result if factor is None else result * factor * factor
 
 
-def row_mean(x: Value) -> Value:
-    """The mean, over the rows of each matrix, of a value that has one number per row."""
+def _matrix_mean(x: Value, level: Level, dim: int) -> Value:
     if x.node.level is Level.MATRIX:
         return x
-    if x.node.level is not Level.ROW:
-        raise RuleError("row_mean takes a value that has one number per row")
-    return _reduce("sum", x * _along(-2)[1], Level.MATRIX)
+    if x.node.level is not level:
+        raise RuleError(f"{level.value}_mean takes a value that has one number per {level.value}")
+    return _reduce("sum", x * _along(dim)[1], Level.MATRIX)
+
+
+def row_mean(x: Value) -> Value:
+    """The mean, over the rows of each matrix, of a value that has one number per row."""
+    return _matrix_mean(x, Level.ROW, -2)
+
+
+def column_mean(x: Value) -> Value:
+    """The mean, over the columns of each matrix, of a value that has one number per column."""
+    return _matrix_mean(x, Level.COLUMN, -1)
 
 
 def whole(function: Callable[..., Tensor], x: Value, *hyperparameters: Value) -> Value:

@@ -21,8 +21,14 @@ def check_non_negative(**values: float | Tensor) -> None:
         check(name, value, value >= 0, "0 or more")
 
 
-def check_betas(betas: tuple[float | Tensor, float | Tensor]) -> None:
-    check("betas", betas, len(betas) == 2, "two numbers")
+def check_positive(**values: float | Tensor) -> None:
+    check_non_negative(**values)
+    for name, value in values.items():
+        check(name, value, value > 0, "more than 0")
+
+
+def check_betas(betas: tuple[float | Tensor, ...], count: int = 2) -> None:
+    check("betas", betas, len(betas) == count, f"{count} numbers")
     for index, beta in enumerate(betas):
         if isinstance(beta, Tensor) and beta.numel() != 1:
             raise ValueError(f"Tensor betas[{index}] must be 1-element")

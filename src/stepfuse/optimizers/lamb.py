@@ -21,11 +21,11 @@ _TIMM_ONLY = {*_TIMM_VARIANTS, "always_adapt", "corrected_weight_decay", "max_lr
 @rule({"trust_clip": False}, step=Count(), exp_avg=Signed(flush="eps"), exp_avg_sq=NonNegative(flush="eps"))
 def update(p: Value, g: Value, state: Any, hp: Any) -> Value:
     m, v = moments(g, state, hp)
-    d = m / (1 - hp.betas[0] ** state.step) / (corrected_root(v, state, hp) + hp.eps)
-    if hp.weight_decay:
-        d = d + hp.weight_decay * p
+    r = m / (1 - hp.betas[0] ** state.step) / (corrected_root(v, state, hp) + hp.eps)
+    d = r + hp.weight_decay * p if hp.weight_decay else r
     q = where((norm(p) == 0) | (norm(d) == 0), 1.0, norm(p) / norm(d)) if hp.adapt else 1.0
-    return p - hp.lr * (minimum(q, 1.0) if hp.trust_clip else q) * d
+    rate = hp.lr * (minimum(q, 1.0) if hp.trust_clip else q)
+    return p - (rate * r + rate * hp.weight_decay * p if hp.weight_decay else rate * r)  # so its decay is decoupled
 
 
 class LAMB(Optimizer):

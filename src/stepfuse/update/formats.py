@@ -9,14 +9,15 @@ import torch
 from torch import float64, int32
 
 from stepfuse.graph.hyperparameters import Kind
-from stepfuse.graph.nodes import COUNT_LIMIT, PARAM, Level, Node
-from stepfuse.graph.rule import Count, Rule, Signed, State
+from stepfuse.graph.nodes import COUNT_LIMIT, PARAM, Level, Node, node
+from stepfuse.graph.rule import STARTED, Count, FromWeight, PerGroup, Rule, Signed, State
 from stepfuse.graph.tracing import level_of
 from stepfuse.graph.values import Value, bitcast, cast
 from stepfuse.graph.vocabulary import where
 from stepfuse.storage.choice import state_dtype, state_format, weight_format, working_dtype
 from stepfuse.storage.formats import Nearest, Plain
 from stepfuse.storage.rounding import Noise
+from stepfuse.update.start import Start
 from stepfuse.update.update import Entry, Variant
 
 ROUNDING_STEP = "rounding_step"
@@ -32,7 +33,11 @@ class Formats:
         self._borrows_state = VERSION in choices
         self._count = next((name for name, kind in rule.state.items() if isinstance(kind, Count)), None)
         self._noise: Noise | None = None
+        self._is_step = variant.occasion.action == "step"
+        self.can_move = hp.lr != 0 if isinstance(choices.get("lr"), Kind) else cast(True, torch.bool)
+        self.starts: dict[str, Start] = {}
         self.stores: dict[Node, Node] = {}
+        self.group_stores: dict[str, Node] = {}
         # Autograd cannot see through bit operations, so differentiable steps round to nearest.
         dtype = variant.weight_dtype
         self.weight = Plain(PARAM, dtype) if hp.differentiable else weight_format(dtype, hp.master_bits)
@@ -56,11 +61,19 @@ class Formats:
 
     def load(self, name: str) -> Value:
         kind = self._rule.state[name]
+        if isinstance(kind, PerGroup):
+            return Value(node("number", (), float64, Level.TENSOR, (name, None)))
+        if isinstance(kind.initial, str) and not self._borrows_state:
+            self._rule.check_initial(name, self._choices)
         stored = self.entries.setdefault(name, Entry(self._format_of(name, kind), kind, kind.optional, True)).format
         value = cast(stored.decode(), float64 if stored.level is Level.TENSOR else self._grad.node.dtype)
         if isinstance(kind, Count):
-            return value + 1
-        if kind.initial == "lr" and self._count and not self._borrows_state:
+            return value + 1 if self._is_step else value
+        if isinstance(kind, FromWeight):
+            start = self.starts.setdefault(name, Start(name, name + STARTED, self.can_move))
+            self.entries[start.key] = start.entry
+            return where(start.is_past, value, self.weight.decode())
+        if kind.initial == "lr" and self._count and self._is_step and not self._borrows_state:
             # State may be allocated before a scheduler sets the first step's rate.
             return where(self.load(self._count) == 1, self._hp.lr, value)
         return value
@@ -69,17 +82,24 @@ class Formats:
         """Advance the counts, and store all that the rule has assigned."""
         assigned, read = dict(assigned), dict(self.entries)
         buffers = tuple(name for name, entry in read.items() if entry.is_declared and isinstance(entry.kind, Signed))
-        for name, kind in self._rule.state.items():
+        for name, kind in self._rule.state.items() if self._is_step else ():
             if isinstance(kind, Count) and (name in read or not (kind.optional or kind.only_if_read)):
                 assigned[name] = self.load(name)
                 may_lack, dates = kind.optional or name not in read, buffers if kind.optional else ()
                 self.entries[name] = self.entries[name]._replace(may_lack=may_lack, dates=dates)
         for name, value in assigned.items():
-            self._store(self.entries[name].format, value)
+            if name in self._rule.group_state:
+                self.group_stores[name] = value.node
+            else:
+                self._store(self.entries[name].format, value)
+        if self._is_step:
+            self.stores |= {start.slot: start.counted(1.0).node for start in self.starts.values()}
         self._store(self.weight, weight)
 
     def _store(self, stored: Plain, value: Value) -> None:
-        for target, encoded in zip(stored.slots, stored.encode(value, self._draw), strict=True):
+        # Only steps add up, so any other action rounds to nearest.
+        parts = stored.encode(value, self._draw) if self._is_step else stored.encode(value)
+        for target, encoded in zip(stored.slots, parts, strict=True):
             self.stores[target] = encoded.node
 
     def _draw(self) -> Value:

@@ -62,6 +62,8 @@ class Update:
     entries: Mapping[str, Entry] = field(default_factory=dict)
     # Keys that would go stale if they stayed in the state.
     obsolete: tuple[str, ...] = ()
+    # The new value of each entry of state that the group holds. No program stores these.
+    group_stores: Mapping[str, Node] = field(default_factory=dict)
 
 
 class UpdateBuilder(ABC):

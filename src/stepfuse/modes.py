@@ -1,0 +1,90 @@
+"""Optimizers that train at one point and are evaluated at another."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import StateDict
+
+from stepfuse.inheritance import uncompiled
+from stepfuse.optimizer import Optimizer
+from stepfuse.runtime import TRAIN_MODE
+from stepfuse.storage.formats import REMAINDERS
+from stepfuse.tensors.shards import local
+
+_WORDS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def _parts(param: Tensor, state: Mapping[str, Any]) -> list[Tensor]:
+    """The local tensors that make up a master weight."""
+    return [local(each).detach() for each in (param, *(state[key] for key in REMAINDERS if key in state))]
+
+
+def _checksum(weight: Tensor) -> Tensor:
+    """Version counters miss writes through `.data`, and a second copy would cost as much as the first."""
+    real = torch.view_as_real(weight.resolve_conj()) if weight.is_complex() else weight
+    return real.view(_WORDS[real.itemsize]).sum()
+
+
+class _Trained(NamedTuple):
+    """A parameter as it was before eval(), and the checksum of what eval() made of it."""
+
+    parts: list[Tensor]
+    checksum: Tensor
+
+    def is_for(self, parts: list[Tensor]) -> bool:
+        ours, theirs = ([(each.shape, each.dtype) for each in tensors] for tensors in (self.parts, parts))
+        return ours == theirs and not parts[0].is_meta and int(_checksum(parts[0])) == int(self.checksum)
+
+
+class ModalOptimizer(Optimizer):
+    """The base for a rule with the actions "eval" and "train". It starts in train mode, and steps only there."""
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        param_group[TRAIN_MODE] = self.param_groups[0].get(TRAIN_MODE, True)
+
+    def eval(self) -> None:
+        """Put the weights to evaluate or save into the parameters. A copy of the others is kept until `train()`."""
+        if self.param_groups[0][TRAIN_MODE]:
+            self._leave_training()
+
+    def train(self) -> None:
+        """Put the weights to train back: exactly, where nothing has changed or been loaded since `eval()`."""
+        if not self.param_groups[0][TRAIN_MODE]:
+            self._resume_training()
+
+    @uncompiled
+    def _leave_training(self) -> None:
+        stepped = {param: state for param, state in self.state.items() if state and isinstance(param, Tensor)}
+        copies = {param: [each.clone() for each in _parts(param, state)] for param, state in stepped.items()}
+        self._runtime.act(self, "eval")
+        self._runtime.trained = {
+            param: _Trained(parts, _checksum(local(param).detach())) for param, parts in copies.items()
+        }
+        self._set_mode(False)
+
+    @uncompiled
+    def _resume_training(self) -> None:
+        kept = self._runtime.trained.items()
+        unchanged = {param: each for param, each in kept if each.is_for(_parts(param, self.state.get(param, {})))}
+        self._runtime.act(self, "train", skipped=unchanged)
+        for param, trained in unchanged.items():
+            for part, copy in zip(_parts(param, self.state.get(param, {})), trained.parts, strict=True):
+                part.copy_(copy)
+        self._runtime.trained = {}
+        self._set_mode(True)
+
+    def _set_mode(self, is_training: bool) -> None:
+        zero = self._zero and self._zero()
+        for group in (*self.param_groups, *(zero.param_groups if zero else ())):
+            group[TRAIN_MODE] = is_training
+        if zero:  # each rank has changed only its own parameters
+            zero._sync_params()
+
+    def load_state_dict(self, state_dict: StateDict) -> None:
+        super().load_state_dict(state_dict)
+        self._runtime.trained = {}
