@@ -1,4 +1,6 @@
+import importlib.util
 import os
+import sys
 import tempfile
 
 import pytest
@@ -71,3 +73,14 @@ def _exact_products(request, monkeypatch):
 @pytest.fixture
 def native_products():
     """Leaves Muon's precision as users get it."""
+
+
+@pytest.fixture(scope="module")
+def timm_optim():
+    """`timm.optim` alone. The package's own start-up imports its models, and they need torchvision."""
+    package, models = (importlib.util.module_from_spec(importlib.util.find_spec("timm")) for _ in range(2))
+    models.group_parameters = None  # only layer-wise decay calls it
+    sys.modules.update({"timm": package, "timm.models": models})
+    yield importlib.import_module("timm.optim")
+    for name in [name for name in sys.modules if name.partition(".")[0] == "timm"]:
+        del sys.modules[name]

@@ -1,9 +1,7 @@
 """timm's Lamb, its checkpoints and its registry."""
 
 import copy
-import importlib
 import re
-import sys
 
 import pytest
 import torch
@@ -11,17 +9,6 @@ import torch
 import stepfuse
 
 from harness import ROOT, assert_near, clones, make_params, params_of, refused, step, step_all, through_file
-
-
-@pytest.fixture(scope="module")
-def timm_optim():
-    """`timm.optim` alone. The package's own start-up imports its models, and they need torchvision."""
-    package, models = (importlib.util.module_from_spec(importlib.util.find_spec("timm")) for _ in range(2))
-    models.group_parameters = None  # only layer-wise decay calls it
-    sys.modules.update({"timm": package, "timm.models": models})
-    yield importlib.import_module("timm.optim")
-    for name in [name for name in sys.modules if name.partition(".")[0] == "timm"]:
-        del sys.modules[name]
 
 
 def two_groups(params, **undecayed):

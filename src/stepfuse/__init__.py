@@ -15,26 +15,34 @@ from stepfuse.optimizers.adagrad import Adagrad
 from stepfuse.optimizers.adam import Adam
 from stepfuse.optimizers.adamax import Adamax
 from stepfuse.optimizers.adamw import AdamW
+from stepfuse.optimizers.adan import Adan
+from stepfuse.optimizers.ademamix import AdEMAMix
+from stepfuse.optimizers.adopt import ADOPT
 from stepfuse.optimizers.asgd import ASGD
+from stepfuse.optimizers.came import CAME
 from stepfuse.optimizers.lamb import LAMB
 from stepfuse.optimizers.lars import LARS
 from stepfuse.optimizers.lion import Lion
 from stepfuse.optimizers.muon import Muon
 from stepfuse.optimizers.muon_groups import muon_groups
 from stepfuse.optimizers.nadam import NAdam
+from stepfuse.optimizers.prodigy import Prodigy
 from stepfuse.optimizers.radam import RAdam
 from stepfuse.optimizers.rmsprop import RMSprop
 from stepfuse.optimizers.rprop import Rprop
+from stepfuse.optimizers.schedule_free import AdamWScheduleFree, RAdamScheduleFree, SGDScheduleFree
 from stepfuse.optimizers.sgd import SGD
 from stepfuse.optimizers.sparse_adam import SparseAdam
+from stepfuse.optimizers.stable_adamw import StableAdamW
 from stepfuse.trainer import use_in_trainer
 from stepfuse.wrappers import unwrap
 
 __version__ = "0.1.0"
 __all__ = [
-    "ASGD", "LAMB", "LARS", "LBFGS", "SGD", "Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax", "Lion",
-    "Muon", "NAdam", "Optimizer", "RAdam", "RMSprop", "Rprop", "SparseAdam", "clip_grad_norm_", "functional",
-    "lr_scheduler", "muon_groups", "ops", "swa_utils", "unwrap", "use_in_trainer",
+    "ADOPT", "ASGD", "CAME", "LAMB", "LARS", "LBFGS", "SGD", "AdEMAMix", "Adadelta", "Adafactor", "Adagrad", "Adam",
+    "AdamW", "AdamWScheduleFree", "Adamax", "Adan", "Lion", "Muon", "NAdam", "Optimizer", "Prodigy", "RAdam",
+    "RAdamScheduleFree", "RMSprop", "Rprop", "SGDScheduleFree", "SparseAdam", "StableAdamW", "clip_grad_norm_",
+    "functional", "lr_scheduler", "muon_groups", "ops", "swa_utils", "unwrap", "use_in_trainer",
 ]  # fmt: skip
 
 # Whatever else this release of torch exports.

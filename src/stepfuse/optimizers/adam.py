@@ -25,7 +25,7 @@ def with_weight_decay(p: Value, g: Value, hp: Any) -> tuple[Value, Value]:
 
 def moments(g: Value, state: Any, hp: Any) -> tuple[Value, Value]:
     """Advance the averages of the gradient and of its square."""
-    beta1, beta2 = hp.betas
+    beta1, beta2 = hp.betas[:2]
     state.exp_avg = beta1 * state.exp_avg + (1 - beta1) * g
     state.exp_avg_sq = beta2 * state.exp_avg_sq + (1 - beta2) * g * g
     return state.exp_avg, state.exp_avg_sq

@@ -15,15 +15,21 @@ from stepfuse.optimizers.checks import check_betas, check_non_negative
 from stepfuse.options import Options
 
 
+def rectifier(beta2: Value, t: Value, threshold: float) -> tuple[Value, Value]:
+    """Whether the second moment has averaged more than `threshold` gradients, and the rate's factor, or else 1."""
+    rho_inf = 2 / (1 - beta2) - 1
+    rho = rho_inf - 2 * t * beta2**t / (1 - beta2**t)
+    square = (rho - 4) * (rho - 2) * rho_inf / ((rho_inf - 4) * (rho_inf - 2) * rho)
+    return rho > threshold, sqrt(where(rho > threshold, square, 1.0))
+
+
 @rule(step=Count(), exp_avg=Signed(flush="eps"), exp_avg_sq=NonNegative(flush="eps"))
 def update(p: Value, g: Value, state: Any, hp: Any) -> Value:
     (beta1, beta2), t = hp.betas, state.step
     p, g = with_weight_decay(p, g, hp)
     m, v = moments(g, state, hp)
-    rho_inf = 2 / (1 - beta2) - 1
-    rho = rho_inf - 2 * t * beta2**t / (1 - beta2**t)
-    r = sqrt(where(rho > 5, (rho - 4) * (rho - 2) * rho_inf / ((rho_inf - 4) * (rho_inf - 2) * rho), 1.0))
-    return p - hp.lr / (1 - beta1**t) * m * where(rho > 5, r * sqrt(1 - beta2**t) / (sqrt(v) + hp.eps), 1.0)
+    is_adaptive, r = rectifier(beta2, t, 5)
+    return p - hp.lr / (1 - beta1**t) * m * where(is_adaptive, r * sqrt(1 - beta2**t) / (sqrt(v) + hp.eps), 1.0)
 
 
 class RAdam(Optimizer, torch.optim.RAdam):
