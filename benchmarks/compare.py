@@ -5,6 +5,7 @@ import io
 from functools import partial
 
 import torch
+from modern import against_heavyball, modern
 from torch.optim import _functional as torch_functional
 
 import stepfuse
@@ -212,6 +213,8 @@ def interfaces():
 if __name__ == "__main__":
     own = {
         "libraries": libraries,
+        "modern": modern,
+        "heavyball": against_heavyball,
         "compilers": compilers,
         "awkward": awkward,
         "options": options,

@@ -31,7 +31,7 @@ class Case:
 
     @property
     def is_matrix_rule(self):
-        return self.name in ("Muon", "Adafactor")
+        return self.name in ("Muon", "Adafactor", "CAME")
 
     def make(self, params, **settings):
         return self.cls(params, **self.settings | settings)
@@ -54,6 +54,7 @@ def halving(beta1, t):
 
 BETAS = {"betas": (0.8, 0.9), "eps": 1e-2}
 DECOUPLED = {"weight_decay": 0.3, "decoupled_weight_decay": True}
+AVERAGING = {"warmup_steps": 3, "r": 1.0, "weight_lr_power": 1.0}
 MOMENTUM = [{"momentum": 0.9}, {"momentum": 0.8, "nesterov": True}, {"weight_decay": 0.3}]
 
 CASES = [
@@ -100,6 +101,44 @@ CASES = [
             {"adjust_lr_fn": "match_rms_adamw", "ns_steps": 3},
             {"adjust_lr_fn": "spectral_unclamped"},
             {"ns_coefficients": (1.5, -0.5, 0.0), "weight_decay": 0},
+        ],
+        lazy=False,
+    ),
+    Case(
+        "AdEMAMix",
+        {"lr": 0.01, "weight_decay": 0.1, "beta3_warmup": 4, "alpha_warmup": 5},
+        [{"betas": (0.5, 0.8, 0.9), "alpha": 4.0, "eps": 0.1}, {"beta3_warmup": 4, "alpha_warmup": 5}],
+    ),
+    Case(
+        "ADOPT", {"lr": 0.01, "weight_decay": 0.1}, [BETAS | {"clip_exp": None, "weight_decay": 0.3, "decouple": True}]
+    ),
+    Case(
+        "Adan",
+        {"lr": 0.01, "weight_decay": 0.1},
+        [{"betas": (0.5, 0.7, 0.9), "eps": 0.1, "weight_decay": 0.3, "no_prox": True}],
+    ),
+    Case("StableAdamW", {"lr": 0.01}, [BETAS | {"weight_decay": 0}], lazy=False),
+    Case(
+        "CAME",
+        {"lr": 1e-3, "weight_decay": 0.1},
+        [{"betas": (0.5, 0.8, 0.9), "eps": (0.1, 0.2), "clip_threshold": 0.5}],
+        lazy=False,
+        needs={"lr": 1e-3},
+    ),
+    Case("SGDScheduleFree", {"lr": 0.1, "weight_decay": 0.1}, [AVERAGING | {"momentum": 0.5}], lazy=False),
+    Case("AdamWScheduleFree", {"lr": 0.01, "weight_decay": 0.1, "warmup_steps": 3}, [AVERAGING | BETAS], lazy=False),
+    Case(
+        "RAdamScheduleFree",
+        {"lr": 0.01, "weight_decay": 0.1, "silent_sgd_phase": False},
+        [BETAS | {"r": 1.0, "weight_lr_power": 1.0}],
+        lazy=False,
+    ),
+    Case(
+        "Prodigy",
+        {"d0": 0.01, "d_coef": 4.0, "weight_decay": 0.1},
+        [
+            BETAS | {"d0": 0.01, "d_coef": 100.0, "beta3": 0.5, "use_bias_correction": True, "safeguard_warmup": True},
+            {"d0": 0.01, "d_coef": 100.0, "growth_rate": 1.01, "weight_decay": 0.3, "decouple": False},
         ],
         lazy=False,
     ),

@@ -137,3 +137,170 @@ class Muon(Reference):
         scales = {"match_rms_adamw": 0.2 * max(rows, columns) ** 0.5, "spectral_unclamped": (rows / columns) ** 0.5}
         scale = scales.get(h["adjust_lr_fn"], max(1, rows / columns) ** 0.5)
         w -= h["lr"] * (h["weight_decay"] * w + scale * (u * s @ v).reshape(w.shape))
+
+
+def ema(state, key, x, beta):
+    state[key] = beta * state.get(key, 0) + (1 - beta) * x
+    return state[key]
+
+
+class AdEMAMix(Reference):
+    defaults: ClassVar = dict(lr=1e-3, betas=(0.9, 0.999, 0.9999), alpha=2, beta3_warmup=0, alpha_warmup=0, eps=1e-8)
+
+    def update(self, w, g, state, h):
+        (t, m, v), (beta1, beta2, beta3) = adam_moments(g, state, h["betas"]), h["betas"]
+        alpha, k = h["alpha"] * t / max(t, h["alpha_warmup"]), t / max(t, h["beta3_warmup"])
+        half_life = (1 - k) * math.log(0.5, beta1) + k * math.log(0.5, beta3)
+        s = ema(state, "exp_avg_slow", g, 0.5 ** (1 / half_life))
+        u = (m / (1 - beta1**t) + alpha * s) / ((v / (1 - beta2**t)).sqrt() + h["eps"])
+        w -= h["lr"] * (u + h["weight_decay"] * w)
+
+
+class ADOPT(Reference):
+    defaults: ClassVar = dict(lr=1e-3, betas=(0.9, 0.9999), eps=1e-6, clip_exp=0.25, decouple=False)
+
+    def update(self, w, g, state, h):
+        t = state["step"] = state.get("step", 0) + 1
+        g = g if h["decouple"] else g + h["weight_decay"] * w
+        if t > 1:
+            limit = math.inf if h["clip_exp"] is None else (t - 1) ** h["clip_exp"]
+            u = (g / state["exp_avg_sq"].sqrt().clamp(min=h["eps"])).clamp(-limit, limit)
+            w -= h["lr"] * (ema(state, "exp_avg", u, h["betas"][0]) + h["decouple"] * h["weight_decay"] * w)
+        ema(state, "exp_avg_sq", g.square(), h["betas"][1] if t > 1 else 0)
+
+
+class Adan(Reference):
+    defaults: ClassVar = dict(lr=1e-3, betas=(0.98, 0.92, 0.99), eps=1e-8, no_prox=False)
+
+    def update(self, w, g, state, h):
+        t = state["step"] = state.get("step", 0) + 1
+        delta, state["last_grad"] = g - state.get("last_grad", g), g.clone()
+        inputs = {"exp_avg": g, "exp_avg_diff": delta, "exp_avg_sq": (g + h["betas"][1] * delta).square()}
+        m, d, n = (
+            ema(state, *pair, beta) / (1 - beta**t) for pair, beta in zip(inputs.items(), h["betas"], strict=True)
+        )
+        u, decay = h["lr"] * (m + h["betas"][1] * d) / (n.sqrt() + h["eps"]), h["lr"] * h["weight_decay"]
+        w.copy_(w * (1 - decay) - u if h["no_prox"] else (w - u) / (1 + decay))
+
+
+class StableAdamW(Reference):
+    defaults: ClassVar = dict(lr=1e-3, betas=(0.9, 0.99), eps=1e-6, weight_decay=0.01)
+
+    def update(self, w, g, state, h):
+        t, m, v = adam_moments(g, state, h["betas"])
+        m, v = m / (1 - h["betas"][0] ** t), v / (1 - h["betas"][1] ** t)
+        rate = h["lr"] / max(1, (g.square() / v.clamp(min=h["eps"] ** 2)).mean().sqrt())
+        w -= rate * (m / (v.sqrt() + h["eps"]) + h["weight_decay"] * w)
+
+
+class CAME(Reference):
+    defaults: ClassVar = dict(eps=(1e-30, 1e-16), clip_threshold=1.0, betas=(0.9, 0.999, 0.9999))
+
+    def update(self, w, g, state, h):
+        def root(key, x, beta):
+            if w.dim() < 2:
+                return ema(state, key, x, beta).sqrt()
+            r, c = ema(state, key + "_row", x.mean(-1, True), beta), ema(state, key + "_col", x.mean(-2, True), beta)
+            return (r / r.mean(-2, True) * c).sqrt()
+
+        u = g / root("exp_avg_sq", g.square() + h["eps"][0], h["betas"][1])
+        u = u / max(1, u.square().mean().sqrt() / h["clip_threshold"])
+        m = ema(state, "exp_avg", u, h["betas"][0])
+        d = m if w.dim() < 2 else m / root("exp_avg_res", (u - m).square() + h["eps"][1], h["betas"][2])
+        w -= h["lr"] * (d + h["weight_decay"] * w)
+
+
+class SGDScheduleFree(Reference):
+    """As the paper has it, with the average x written out."""
+
+    defaults: ClassVar = dict(lr=1.0, momentum=0.9, warmup_steps=0, r=0, weight_lr_power=2)
+
+    def step(self):
+        for h in self.param_groups:
+            t = h["t"] = h.get("t", 0) + 1
+            h["rate"] = h["lr"] * self.share_of_rate(t, h)
+            h["top"] = max(h.get("top", 0), h["rate"])
+            weight = t ** h["r"] * h["top"] ** h["weight_lr_power"]
+            h["weights"] = h.get("weights", 0) + weight
+            h["c"] = weight and weight / h["weights"]
+        super().step()
+
+    def share_of_rate(self, t, h):
+        return t / max(t, h["warmup_steps"])
+
+    def direction(self, g, state, h):
+        return g
+
+    def update(self, w, g, state, h):
+        beta, z = h["betas"][0] if "betas" in h else h["momentum"], state.get("z", w)
+        x = (w - (1 - beta) * z) / beta
+        z = state["z"] = z - h["rate"] * (self.direction(g, state, h) + h["weight_decay"] * w)
+        w.copy_(z.lerp(x.lerp(z, h["c"]), beta))
+
+
+class AdamWScheduleFree(SGDScheduleFree):
+    defaults: ClassVar = dict(lr=0.0025, betas=(0.9, 0.999), eps=1e-8, warmup_steps=0, r=0, weight_lr_power=2)
+
+    def direction(self, g, state, h):
+        v = ema(state, "exp_avg_sq", g.square(), h["betas"][1])
+        return g / ((v / (1 - h["betas"][1] ** h["t"])).sqrt() + h["eps"])
+
+
+class RAdamScheduleFree(AdamWScheduleFree):
+    defaults: ClassVar = AdamWScheduleFree.defaults | {"silent_sgd_phase": True}
+
+    def share_of_rate(self, t, h):
+        beta = h["betas"][1]
+        limit = 2 / (1 - beta) - 1
+        rho = h["rho"] = limit - 2 * t * beta**t / (1 - beta**t)
+        if rho <= 4:
+            return 0 if h["silent_sgd_phase"] else 1
+        return math.sqrt((rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho))
+
+    def direction(self, g, state, h):
+        adaptive = super().direction(g, state, h)
+        return adaptive if h["rho"] > 4 else g
+
+
+class Prodigy(Reference):
+    """Its first pass over the parameters gathers the sums, and its second moves them."""
+
+    defaults: ClassVar = dict(
+        lr=1.0,
+        betas=(0.9, 0.999),
+        beta3=None,
+        eps=1e-8,
+        decouple=True,
+        use_bias_correction=False,
+        safeguard_warmup=False,
+        d0=1e-6,
+        d_coef=1.0,
+        growth_rate=math.inf,
+    )
+    t, numerator = 1, 0.0
+
+    def step(self):
+        h = self.param_groups[0]
+        if self.t == 1:
+            self.d = self.d_max = h["d0"]
+        self.beta3, self.progress, self.denominator, self.moves = h["beta3"] or h["betas"][1] ** 0.5, 0.0, 0.0, []
+        super().step()
+        if self.denominator:
+            self.t, self.numerator = self.t + 1, self.beta3 * self.numerator + self.progress
+            estimate = h["d_coef"] * self.numerator / self.denominator
+            self.d_max = max(self.d_max, estimate)
+            self.d = min(self.d_max, (max(self.d, estimate) if self.d == h["d0"] else self.d) * h["growth_rate"])
+            with torch.no_grad():
+                for w, rate, m, v, h in self.moves:
+                    w -= rate * (m / (v.sqrt() + self.d * h["eps"]) + h["decouple"] * h["weight_decay"] * w)
+
+    def update(self, w, g, state, h):
+        if not h["lr"]:
+            return
+        d, (beta1, beta2), start = self.d, h["betas"], state.setdefault("p0", w.clone())
+        rate = d * h["lr"] * (math.sqrt(1 - beta2**self.t) / (1 - beta1**self.t) if h["use_bias_correction"] else 1)
+        g = g if h["decouple"] else g + h["weight_decay"] * w
+        state["s"] = self.beta3 * state.get("s", 0) + d / h["d0"] * (d if h["safeguard_warmup"] else rate) * g
+        self.progress += d / h["d0"] * rate * (g * (start - w)).sum().item()
+        self.denominator += state["s"].abs().sum().item()
+        self.moves.append((w, rate, *adam_moments(d * g, state, h["betas"])[1:], h))

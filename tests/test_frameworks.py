@@ -1,8 +1,11 @@
 """Real training frameworks, each with a checkpoint and a resume."""
 
+import re
+
 import lightning
 import opacus
 import pytest
+import schedulefree
 import torch
 import transformers
 from accelerate import Accelerator
@@ -12,12 +15,12 @@ from lightning.pytorch.plugins import MixedPrecision
 
 import stepfuse
 
-from harness import assert_identical, make_params, snapshot, step
+from harness import ROOT, assert_identical, make_params, snapshot, step
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-def run_trainer(folder, library, dtype=torch.float32, resume=None, **options):
+def run_trainer(folder, library, dtype=torch.float32, resume=None, name="NAdam", **options):
     torch.manual_seed(0)
     config = transformers.GPT2Config(
         vocab_size=32, n_positions=8, n_embd=32, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0
@@ -37,7 +40,7 @@ def run_trainer(folder, library, dtype=torch.float32, resume=None, **options):
     )
     settings = {"lr": 1e-2, "eps": 1e-4, "weight_decay": 0.5, **options}
     trainer = transformers.Trainer(
-        model, arguments, train_dataset=data, optimizer_cls_and_kwargs=(library.NAdam, settings)
+        model, arguments, train_dataset=data, optimizer_cls_and_kwargs=(getattr(library, name), settings)
     )
     trainer.train(resume_from_checkpoint=resume)
     return stepfuse.unwrap(trainer.optimizer)
@@ -130,6 +133,25 @@ def test_lightning_with_16_mixed_and_clipping(tmp_path):
     ours, _ = fit(tmp_path, stepfuse.NAdam, 2, tmp_path / "half.ckpt", gradient_clip_val=0.1)
     torch.testing.assert_close(snapshot(ours.optimizers[0]), snapshot(theirs.optimizers[0]))
     assert 0 < snapshot(ours.optimizers[0])[1][0]["step"] < 12  # the first steps overflowed
+
+
+def test_schedule_free_in_the_plain_trainer_gives_its_authors_result(tmp_path):
+    ours, theirs = (run_trainer(tmp_path, library, name="AdamWScheduleFree") for library in (stepfuse, schedulefree))
+    torch.testing.assert_close(snapshot(ours)[0], snapshot(theirs)[0])
+
+
+def test_schedule_free_in_lightning_with_the_documented_callback(tmp_path):
+    names = {"lightning": lightning}
+    exec(re.search(r"^class Modes\(.*?(?=^\S)", (ROOT / "docs" / "frameworks.md").read_text(), re.S | re.M)[0], names)
+
+    def run(library, epochs, resume=None):
+        return fit(tmp_path, library.AdamWScheduleFree, epochs, resume, callbacks=[names["Modes"]()])[0]
+
+    run(stepfuse, 1).save_checkpoint(tmp_path / "half.ckpt")
+    unbroken, resumed, theirs = run(stepfuse, 2), run(stepfuse, 2, tmp_path / "half.ckpt"), run(schedulefree, 2)
+    assert not unbroken.optimizers[0].param_groups[0]["train_mode"]
+    assert_identical(snapshot(resumed.optimizers[0]), snapshot(unbroken.optimizers[0]))
+    torch.testing.assert_close(snapshot(unbroken.optimizers[0])[0], snapshot(theirs.optimizers[0])[0])
 
 
 def test_lightnings_wrapper_sees_live_figures(tmp_path):

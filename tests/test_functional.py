@@ -11,7 +11,7 @@ import torch
 
 from stepfuse import functional
 
-from catalogue import every_case, torch_cases
+from catalogue import CASES, every_case, over, torch_cases
 from harness import SHAPES, assert_identical, clones, make_params, random_grads, step
 
 LISTS = {
@@ -50,6 +50,18 @@ def function_name(case):
 
 
 @every_case
+def test_apply_rule_does_what_the_class_does(case):
+    params = make_params(case.shapes(SHAPES[:2]))
+    optimizer, weights, states = case.make(params), clones(params), [{}, {}]
+    settings = dict(optimizer.defaults)
+    for grads in (None, [None, torch.randn_like(params[1])], None):
+        functional.apply_rule(case.cls.rule, weights, step(optimizer, grads), states, settings)
+    assert_identical([weights, states], [params, [optimizer.state[param] for param in params]])
+    assert settings.items() <= optimizer.param_groups[0].items()
+    assert settings.keys() >= case.cls.rule.group_state.keys()
+
+
+@over([case for case in CASES if hasattr(functional, function_name(case))])
 def test_a_function_does_what_its_class_does(case, device):
     params = make_params(case.shapes(SHAPES[:2]), device=device)
     optimizer = case.make(params)

@@ -63,6 +63,8 @@ def test_sparse_gradients_are_clipped_as_dense_ones_are(tmp_path):
         ("plain", "AdamW", {"ema_decay": 0.9, "state_dtype": "int8"}),
         ("peft", "AdamW", {"ema_decay": 0.9}),
         ("plain", "Muon", {}),
+        ("plain", "AdamWScheduleFree", {"ema_decay": 0.9}),
+        ("plain", "Prodigy", {"lr": 1.0}),
         ("sparse", "SparseAdam", {}),
     ],
 )
@@ -95,12 +97,22 @@ def test_the_best_model_is_the_average_that_scored_best(tmp_path, save_only_mode
     assert trainer.evaluate()["eval_loss"] == trainer.state.best_metric
 
 
+@pytest.mark.parametrize("load_best", [False, True])
+def test_schedule_free_is_saved_and_left_at_its_average(tmp_path, load_best):
+    best = dict(load_best_model_at_end=True, metric_for_best_model="loss", greater_is_better=True)
+    trainer = make_trainer(tmp_path, **(best | dict(eval_strategy="steps", eval_steps=2) if load_best else {}))
+    optimizer = trained(trainer, "AdamWScheduleFree")
+    assert not optimizer.param_groups[0]["train_mode"]
+    saved = load_file(tmp_path / f"checkpoint-{2 if load_best else 4}" / "model.safetensors")
+    assert_identical(saved, dict(trainer.model.state_dict()))
+
+
 @every_case
 def test_settings_come_from_the_arguments_unless_given(case, tmp_path):
     decay = 0 if case.name == "Rprop" else 0.3
     groups = built(make_trainer(tmp_path, weight_decay=decay), case.name).param_groups
     assert [(group["lr"], group["weight_decay"]) for group in (groups[0], groups[-1])] == [(1e-2, decay), (1e-2, 0)]
-    takes_adams = "Adam" in case.name or case.name in ("LAMB", "Muon")
+    takes_adams = "Adam" in case.name or case.name in ("LAMB", "Muon", "ADOPT", "Prodigy")
     assert (groups[-1].get("betas") == (0.8, 0.9)) == (groups[-1].get("eps") == 1e-4) == takes_adams
     assert groups[-1].get("use_muon", True) == (case.name != "Muon")
 

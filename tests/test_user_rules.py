@@ -81,6 +81,18 @@ OPERATIONS = {
         lambda p, g, hp: (g - ops.mean(g)) / ops.norm(g - ops.mean(g)) + ops.total(p) / ops.rows(),
         lambda p, g: (g - g.mean()) / (g - g.mean()).norm() + p.sum() / 3,
     ),
+    "rows and columns": (
+        lambda p, g, hp: ops.total(p * g, -1) * ops.mean(g > 0, -2) + ops.column_mean(ops.total(abs(g), -2)),
+        lambda p, g: (p * g).sum(1, True) * (g > 0).double().mean(0) + g.abs().sum(0).mean(),
+    ),
+    "largest": (
+        lambda p, g, hp: g / ops.largest(abs(g)) + ops.largest(-p * p),
+        lambda p, g: g / g.abs().max() - p.square().min(),
+    ),
+    "remainders": (
+        lambda p, g, hp: g % 0.75 + p % -2 + g // 0.5 + 49 % (ops.rows() + 46) + ops.numel() % 4,
+        lambda p, g: g % 0.75 + p % -2 + g // 0.5 + 1,
+    ),
     "numpy scalars": (
         lambda p, g, hp: np.float64(2) * g + np.float32(0.5) - p * np.int64(3),
         lambda p, g: 2 * g + 0.5 - 3 * p,
@@ -97,6 +109,38 @@ def test_the_vocabulary(name, dtype, device):
     before = wide(param)
     (grad,) = step(optimizer_for(lambda p, g, state, hp: ours(p, g, hp), [param]))
     assert_near(param, theirs(before, wide(grad)), 50 * torch.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("name", ["tanh", "atan2"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_trigonometry_is_accurate_at_every_size(name, dtype, device):
+    sizes = torch.cat([torch.logspace(-15, 15, 11), torch.linspace(0, 3, 40), torch.tensor([math.inf, math.nan])])
+    x, y = torch.cartesian_prod(*[torch.cat([sizes, -sizes[sizes != 0]]).to(device, dtype)] * 2).T.contiguous()
+    expected = getattr(torch, name)(*map(wide, (y,) if name == "tanh" else (y, x)))
+    step(optimizer_for(lambda p, g, state, hp: ops.tanh(g) if name == "tanh" else ops.atan2(g, p), [x]), [y])
+    torch.testing.assert_close(wide(x), expected, rtol=4 * torch.finfo(dtype).eps, atol=0, equal_nan=True)
+
+
+def test_a_rule_can_act_on_every_third_step(device):
+    param = torch.zeros(1, device=device)
+    update = lambda p, g, state, hp: ops.where(state.step % 3 == 0, p + state.step, p)  # noqa: E731
+    step_all(optimizer_for(update, [param], state={"step": ops.Count()}), steps=7)
+    assert param.item() == 3 + 6
+
+
+@pytest.mark.parametrize(
+    ("state", "message"),
+    [
+        ({"z": ops.Signed(initial="p")}, "starts from 'p'.*ops.FromWeight"),
+        ({"z": ops.PerGroup(initial="typo")}, "starts from 'typo'"),
+        ({"z": ops.Signed(initial=None)}, "must start from a number"),
+        ({"z": ops.FromWeight(), "z_started": ops.Scalar()}, "reserved"),
+    ],
+)
+def test_a_mistake_in_a_declaration_is_named(state, message):
+    with pytest.raises(ops.RuleError, match=message):
+        step(optimizer_for(lambda p, g, state, hp: p - state.z, make_params(), state=state))
 
 
 def test_limits_pass_nan_on(device):
@@ -121,6 +165,9 @@ MISTAKES = {
     "hp.typo is not among": lambda p, g, state, hp: p - hp.typo * g,
     "one number per tensor": lambda p, g, state, hp: setattr(state, "scale", g),
     "advances by itself": lambda p, g, state, hp: setattr(state, "step", 1),
+    "shared by many tensors": lambda p, g, state, hp: setattr(state, "common", ops.norm(g)),
+    "two different values": lambda p, g, state, hp: p * ops.grand_total("x", p) - ops.grand_total("x", g),
+    "dim must be": lambda p, g, state, hp: p - ops.mean(g, 0),
     "returns the new weight": lambda p, g, state, hp: None,
 }
 
@@ -128,7 +175,9 @@ MISTAKES = {
 @pytest.mark.parametrize("message", MISTAKES)
 def test_a_mistake_points_at_its_line(message):
     update = MISTAKES[message]
-    optimizer = optimizer_for(update, make_params(), state={"scale": ops.Scalar(), "step": ops.Count()})
+    optimizer = optimizer_for(
+        update, make_params(), state={"scale": ops.Scalar(), "step": ops.Count(), "common": ops.PerGroup()}
+    )
     with refused(optimizer, ops.RuleError, f"(?s){message}.*test_user_rules.py:{update.__code__.co_firstlineno}"):
         step(optimizer)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,9 +12,11 @@ from torch.optim.optimizer import StateDict
 from stepfuse.inheritance import uncompiled
 from stepfuse.optimizer import Optimizer
 from stepfuse.runtime import TRAIN_MODE
+from stepfuse.selection import params_of
 from stepfuse.storage.formats import REMAINDERS
 from stepfuse.tensors.shards import local
 
+_TRAINED = "trained_weights"
 _WORDS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -29,15 +31,10 @@ def _checksum(weight: Tensor) -> Tensor:
     return real.view(_WORDS[real.itemsize]).sum()
 
 
-class _Trained(NamedTuple):
-    """A parameter as it was before eval(), and the checksum of what eval() made of it."""
-
-    parts: list[Tensor]
-    checksum: Tensor
-
-    def is_for(self, parts: list[Tensor]) -> bool:
-        ours, theirs = ([(each.shape, each.dtype) for each in tensors] for tensors in (self.parts, parts))
-        return ours == theirs and not parts[0].is_meta and int(_checksum(parts[0])) == int(self.checksum)
+def _is_unchanged(parts: list[Tensor], kept: list[Tensor]) -> bool:
+    """`kept` is the checksum of what eval() made of a parameter, and then its parts from before."""
+    now, before = ([(each.shape, each.dtype) for each in tensors] for tensors in (parts, kept[1:]))
+    return now == before and not parts[0].is_meta and int(_checksum(parts[0])) == int(kept[0])
 
 
 class ModalOptimizer(Optimizer):
@@ -62,18 +59,18 @@ class ModalOptimizer(Optimizer):
         stepped = {param: state for param, state in self.state.items() if state and isinstance(param, Tensor)}
         copies = {param: [each.clone() for each in _parts(param, state)] for param, state in stepped.items()}
         self._runtime.act(self, "eval")
-        self._runtime.trained = {
-            param: _Trained(parts, _checksum(local(param).detach())) for param, parts in copies.items()
-        }
+        self._runtime.trained = {param: [_checksum(local(param).detach()), *parts] for param, parts in copies.items()}
         self._set_mode(False)
 
     @uncompiled
     def _resume_training(self) -> None:
         kept = self._runtime.trained.items()
-        unchanged = {param: each for param, each in kept if each.is_for(_parts(param, self.state.get(param, {})))}
+        unchanged = {
+            param: each for param, each in kept if _is_unchanged(_parts(param, self.state.get(param, {})), each)
+        }
         self._runtime.act(self, "train", skipped=unchanged)
-        for param, trained in unchanged.items():
-            for part, copy in zip(_parts(param, self.state.get(param, {})), trained.parts, strict=True):
+        for param, (_, *copies) in unchanged.items():
+            for part, copy in zip(_parts(param, self.state.get(param, {})), copies, strict=True):
                 part.copy_(copy)
         self._runtime.trained = {}
         self._set_mode(True)
@@ -85,6 +82,15 @@ class ModalOptimizer(Optimizer):
         if zero:  # each rank has changed only its own parameters
             zero._sync_params()
 
+    def state_dict(self) -> StateDict:
+        """In eval mode it has the kept weights too, so that training resumes exactly."""
+        saved, trained = super().state_dict(), self._runtime.trained
+        if trained:
+            saved[_TRAINED] = {at: trained[p] for at, p in enumerate(params_of(self.param_groups)) if p in trained}
+        return saved
+
     def load_state_dict(self, state_dict: StateDict) -> None:
+        kept, params = state_dict.get(_TRAINED, {}), enumerate(params_of(self.param_groups))
+        trained = {param: [each.clone() for each in kept[at]] for at, param in params if at in kept}
         super().load_state_dict(state_dict)
-        self._runtime.trained = {}
+        self._runtime.trained = trained

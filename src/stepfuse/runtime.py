@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Container, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -29,6 +30,9 @@ _FLOAT32_MAX = torch.finfo(torch.float32).max
 
 
 class Runtime:
+    # In eval mode, what it takes to restore each parameter exactly.
+    trained: Mapping[Tensor, Any] = MappingProxyType({})
+
     def __init__(self, rule: Rule, defaults: Mapping[str, Any], peers: Any) -> None:
         with torch.inference_mode(False):
             self.grad_norm = torch.zeros((), dtype=torch.float32, device="cpu")
@@ -43,13 +47,11 @@ class Runtime:
         self._scan = GradientScan()
         self.group_state = GroupState(self.builder) if rule.group_state else None
         self.has_modes = "eval" in rule.actions
-        # In eval mode, what it takes to restore each parameter exactly.
-        self.trained: dict[Tensor, Any] = {}
         self.swapped = False
         self.backward_hooks: list[Any] = []
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"grad_norm": self.grad_norm, "skipped_steps": self.skipped_steps}
+        return {"grad_norm": self.grad_norm, "skipped_steps": self.skipped_steps, "trained": dict(self.trained)}
 
     def step(self, optimizer: torch.optim.Optimizer) -> None:
         own, state = optimizer.__dict__, optimizer.state  # GradScaler sets its numbers around its call

@@ -11,6 +11,7 @@ from torch import Tensor
 
 import stepfuse
 from stepfuse.clipping import clip_grad_norm_
+from stepfuse.modes import ModalOptimizer
 from stepfuse.optimizer import Optimizer
 from stepfuse.optimizers.muon import Muon
 from stepfuse.optimizers.muon_groups import muon_groups
@@ -22,6 +23,7 @@ def use_in_trainer(trainer: Any, optimizer: str | type[Optimizer] = "AdamW", **o
 
     The rate, the weight decay and its groups, and for Adam's family the betas and epsilon, come from the
     `TrainingArguments` unless `options` has them. With `ema_decay`, evaluation and `save_model` use the average.
+    A Schedule-Free optimizer is in eval mode whenever the weights are saved, and after `train()`.
 
     Args:
         optimizer: a stepfuse class, or its name.
@@ -78,6 +80,7 @@ class _Adapter:
         _intercept(trainer, "create_optimizer", self.create)
         _intercept(trainer.accelerator, "clip_grad_norm_", self.clip)
         _intercept(trainer, "_load_best_model", self.load_best)
+        _intercept(trainer, "_inner_training_loop", self.train)
         for name in ("evaluation_loop", "save_model"):
             _intercept(trainer, name, self.with_average)
         for name in ("_save_checkpoint", "_tune_save_checkpoint"):
@@ -132,7 +135,18 @@ class _Adapter:
         groups = optimizer.param_groups if isinstance(optimizer, Optimizer) else ()
         return optimizer if any(group.get("ema_decay") is not None for group in groups) else None
 
+    def enter_eval_mode(self) -> None:
+        """The Trainer does so only to evaluate. It calls the optimizer's train() before every step."""
+        if isinstance(optimizer := unwrap(self.trainer.optimizer), ModalOptimizer):
+            optimizer.eval()
+
+    def train(self, loop: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        result = loop(*args, **kwargs)
+        self.enter_eval_mode()
+        return result
+
     def with_average(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.enter_eval_mode()
         optimizer = self.averaging()
         if optimizer is None or self.is_checkpointing or optimizer._runtime.swapped:
             return method(*args, **kwargs)
@@ -149,6 +163,7 @@ class _Adapter:
 
     def load_best(self, load_weights: Callable[[], None]) -> None:
         """The best score was that checkpoint's average's, so the last step's average must go."""
+        self.enter_eval_mode()  # as that checkpoint was
         load_weights()
         if (optimizer := self.averaging()) is None:
             return

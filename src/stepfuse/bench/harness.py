@@ -47,6 +47,8 @@ class Race:
     yardsticks: Mapping[str, Contender] = field(default_factory=dict)
     # Whether the work changes the weights, so that a contender that leaves them alone has not done it.
     moves_weights: bool = True
+    # Contenders that write to the gradients. Each gets its own, refilled before the clock starts.
+    overwriting: Sequence[str] = ()
 
 
 @dataclass
@@ -63,17 +65,25 @@ class Result:
 
 class Entrant:
     def __init__(
-        self, contender: Contender, weights: list[Tensor], gradient_sets: list[Sequence[Tensor | None]]
+        self,
+        contender: Contender,
+        weights: list[Tensor],
+        gradient_sets: list[Sequence[Tensor | None]],
+        overwrites: bool,
     ) -> None:
         self.params: list[Tensor] = [torch.nn.Parameter(weight.clone()) for weight in weights]
         self._step, self._gradient_sets = contender(self.params), gradient_sets
         self.times: list[float] = []
         self._turn = 0
+        self._own = [torch.empty_like(weight) for weight in weights] if overwrites else None
 
     def time_one_step(self) -> float:
         # As after a real backward(), the gradients are not where they were. Some peers also clear them.
         self._turn += 1
-        for param, grad in zip(self.params, self._gradient_sets[self._turn % _GRADIENT_SETS], strict=True):
+        grads: Any = self._gradient_sets[self._turn % _GRADIENT_SETS]
+        if self._own:
+            torch._foreach_copy_(self._own, grads)
+        for param, grad in zip(self.params, self._own or grads, strict=True):
             param.grad = grad
         _wait_for(self.params[0])
         start = time.perf_counter()
@@ -100,7 +110,8 @@ def run(race: Race, device: str) -> Result:
     weights = [each.contiguous(memory_format=race.memory_format) if each.dim() == 4 else each for each in weights]
     gradient_sets = [race.gradients(weights) for _ in range(_GRADIENT_SETS)]
     entrants = {
-        name: Entrant(each, weights, gradient_sets) for name, each in {**race.contenders, **race.yardsticks}.items()
+        name: Entrant(each, weights, gradient_sets, name in race.overwriting)
+        for name, each in {**race.contenders, **race.yardsticks}.items()
     }
     first = {name: entrant.time_one_step() for name, entrant in entrants.items()}
     for entrant in entrants.values():

@@ -61,7 +61,7 @@ def contenders(name: str, ours: dict[str, Any] | None = None, **settings: Any) -
     return {label: stepping(cls) for label, cls in constructors.items()}
 
 
-def _streaming(size: int, params: list[Tensor]) -> Step:
+def streaming(size: int, params: list[Tensor]) -> Step:
     """Move `size` bytes per parameter with no arithmetic to speak of: about the best that memory allows."""
     is_gpu = params[0].is_cuda
     length = sum(param.numel() for param in params) * size // (8 if is_gpu else 12)
@@ -72,7 +72,7 @@ def _streaming(size: int, params: list[Tensor]) -> Step:
 
 def rule_race(name: str, model: str) -> Race:
     settings, size = RULES[name]
-    yardsticks: dict[str, Contender] = {STREAMING: partial(_streaming, size)}
+    yardsticks: dict[str, Contender] = {STREAMING: partial(streaming, size)}
     if name in ("Adadelta", "NAdam"):
         yardsticks["torch fused AdamW"] = stepping(torch.optim.AdamW, fused=True)
     return Race(
