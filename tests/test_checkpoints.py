@@ -102,7 +102,9 @@ def test_old_checkpoints_load(case):
     original = case.make(params)
     step(original)
     saved = copy.deepcopy(original.state_dict())
-    saved["param_groups"] = [{"params": [0], "lr": original.defaults["lr"]}]
+    saved["param_groups"] = [
+        {key: saved["param_groups"][0][key] for key in ("params", "lr", *case.cls.rule.group_state)}
+    ]
     saved["state"][0] = {
         key: value.item() if torch.is_tensor(value) and not value.dim() else value
         for key, value in saved["state"][0].items()

@@ -92,6 +92,14 @@ def test_a_value_that_is_no_number_is_refused():
     assert optimizer.param_groups[0]["d"] == 1e-6
 
 
+def test_a_checkpoint_without_it_is_refused():
+    step(optimizer := stepfuse.SGDScheduleFree(make_params()))
+    saved = optimizer.state_dict()
+    del saved["param_groups"][0]["weight_sum"]
+    with refused(optimizer, ValueError, "group 0: the checkpoint has no 'weight_sum'"):
+        optimizer.load_state_dict(saved)
+
+
 def test_step_in_backward_refuses_totals():
     with pytest.raises(RuntimeError, match="cannot run Prodigy: it needs a sum over all parameters"):
         stepfuse.Prodigy(make_params()).step_in_backward()

@@ -79,6 +79,7 @@ def test_closures_and_hooks(case):
         calls.append("closure")
         return loss
 
+    step(optimizer)  # ADOPT's first moves nothing
     before = param.square().sum().item()
     optimizer.register_step_pre_hook(lambda *_: calls.append("before"))
     optimizer.register_step_post_hook(lambda *_: calls.append("after"))

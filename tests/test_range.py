@@ -9,8 +9,11 @@ from harness import Twins, make_params, random_grads
 SHAPES = [(5, 67), (7,)]
 # The largest gradient whose square, weighted as the rule weighs it, still fits.
 HUGE = {"Adadelta": 2e19, "Adagrad": 8e18, "Adafactor": 1e18, "RMSprop": 8e19}
+HUGE |= {"ADOPT": 1e19, "Adan": 4e19}
+# Prodigy keeps the square of a millionth of the gradient.
+TINY = {"Prodigy": 1e-9}
 # Rules that keep no squares go much further, both ways.
-UNSQUARED = ("SGD", "ASGD", "LARS", "Lion", "Rprop", "Adamax", "Muon")
+UNSQUARED = ("SGD", "ASGD", "LARS", "Lion", "Rprop", "Adamax", "Muon", "SGDScheduleFree")
 
 
 def grads_of_size(params, size):
@@ -22,8 +25,9 @@ def sizes():
         yield case, HUGE.get(case.name, 1e20), {}
         # With no epsilon and no decay, nothing hides an error in a tiny gradient's update.
         exposed = {"SGD": {}, "ASGD": {}, "Lion": {}, "Rprop": {}, "Adadelta": {}, "Adafactor": {"eps": (1e-30, 1e-3)}}
+        exposed |= {"SGDScheduleFree": {}, "CAME": {"eps": (1e-37, 1e-30)}}
         settings = exposed.get(case.name, {"eps": 1e-37})
-        yield case, 1e-30 if case.name in UNSQUARED else 1e-15, settings
+        yield case, 1e-30 if case.name in UNSQUARED else TINY.get(case.name, 1e-15), settings
         if case.name in UNSQUARED:
             yield case, 1e30, {}
 

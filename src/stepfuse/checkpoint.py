@@ -52,6 +52,10 @@ def load(optimizer: torch.optim.Optimizer, saved: StateDict, runtime: Runtime) -
         _merged(own, theirs, runtime.rule)
         for own, theirs in zip(optimizer.param_groups, saved["param_groups"], strict=True)
     ]
+    for number, group in enumerate(saved["param_groups"]):
+        lacking = [name for name, kind in runtime.rule.group_state.items() if name not in group and not kind.optional]
+        if lacking and any(saved["state"].values()):
+            raise ValueError(f"group {number}: the checkpoint has no {lacking[0]!r}; is it from another optimizer?")
     planner = Planner(runtime.builder)
     context = planner.context(planner.read(groups), groups)
 

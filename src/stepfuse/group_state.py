@@ -23,6 +23,8 @@ from stepfuse.update.update import Choices, Occasion, Update, Variant
 
 Group = dict[str, Any]
 
+_are_plain_numbers = frozenset({float, int}).issuperset
+
 
 def start(rule: Rule, group: Group, first: Group) -> None:
     """Give a group the state that it lacks. `first` is its optimizer's first group."""
@@ -48,41 +50,59 @@ class _Formula:
     """The new values of one group's state, from its settings and the step's shared numbers."""
 
     def __init__(self, rule: Rule, update: Update) -> None:
-        self.names, self._roots = tuple(update.group_stores), tuple(update.group_stores.values())
-        self.common = [name for name in self.names if isinstance(rule.state[name], PerOptimizer)]
+        self._names, self._roots = tuple(update.group_stores), tuple(update.group_stores.values())
+        self.common = [name for name in self._names if isinstance(rule.state[name], PerOptimizer)]
+        self.own = [name for name in self._names if name not in self.common]
         nodes = walk(self._roots, lambda each: each.op == "shared")
         self._numbers, self._shared = ([each for each in nodes if each.op == op] for op in ("number", "shared"))
         self._on_host = number_function(self._roots, [*self._numbers, *self._shared])
 
-    def __call__(self, settings: Mapping[str, Any], shared: Mapping[str, Number], group: Group) -> Sequence[Number]:
-        inputs = read_numbers(settings, self._numbers) + [shared.get(each.attr, 0.0) for each in self._shared]
-        tensors = [each for each in inputs if type(each) is not float and isinstance(each, Tensor)]
-        device = next((each.device for each in tensors if not each.is_cpu), None)
+    def advance(self, group: Group, settings: Mapping[str, Any], shared: Mapping[str, Number], is_first: bool) -> None:
+        inputs = read_numbers(settings, self._numbers)
+        for each in self._shared:
+            inputs.append(shared.get(each.attr, 0.0))
+        params = group["params"]
+        if _are_plain_numbers(map(type, inputs)) and not (params and params[0].is_cuda):
+            group.update(zip(self._names, self._on_host(inputs)))  # noqa: B905
+        elif all(is_plain(each) for each in inputs if isinstance(each, Tensor)):  # a tracer's stand-ins have no values
+            device = self._device(group, inputs, settings["differentiable"])
+            news = self._on_device(inputs, device, settings) if device else self._on_host(list(map(_as_float, inputs)))
+            for name, new in zip(self._names, news, strict=True):
+                if is_first or name in self.own:
+                    group[name] = _written_over(group.get(name), new)
+
+    def _device(self, group: Group, inputs: list[Number], differentiable: bool) -> torch.device | None:
+        """Where torch must compute the state: where reading an input would wait, or where it must see the work."""
+        devices = [each.device for each in inputs if isinstance(each, Tensor)]
         if group["params"] and group["params"][0].is_cuda:
-            device = device or (group["params"][0].device if group.get("capturable") else None)
-            if torch.cuda.is_current_stream_capturing() and not all(isinstance(group[n], Tensor) for n in self.names):
+            devices += [group["params"][0].device] if group.get("capturable") else []
+            if torch.cuda.is_current_stream_capturing() and not all(isinstance(group[n], Tensor) for n in self._names):
                 raise RuntimeError(
-                    f"a CUDA graph cannot advance {', '.join(self.names)} on the host; "
+                    f"a CUDA graph cannot advance {', '.join(self._names)} on the host; "
                     "construct the optimizer with capturable=True, and take a step before the capture"
                 )
-        if not all(map(is_plain, tensors)):  # a tracer's stand-ins have no values
-            return [settings[name] for name in self.names]
-        if device or (tensors and (settings["differentiable"] or is_in_torch_dispatch_mode())):
-            with torch.inference_mode(False), torch.set_grad_enabled(bool(settings["differentiable"])):
-                return self._on_device(inputs, device or tensors[0].device)
-        return self._on_host([each if type(each) is float else _as_float(each) for each in inputs])
+        observed = devices[0] if devices and (differentiable or is_in_torch_dispatch_mode()) else None
+        return next((each for each in devices if each.type != "cpu"), observed)
 
-    def _on_device(self, inputs: list[Number], device: torch.device) -> list[Tensor]:
+    def _on_device(self, inputs: list[Number], device: torch.device, settings: Mapping[str, Any]) -> list[Tensor]:
         dtype = torch.float32 if device.type == "mps" else torch.float64
 
         def here(number: Number) -> Tensor:
             if isinstance(number, Tensor) and (number.device == device or not number.is_cpu):
-                return number.reshape(()).to(device, dtype)
-            return torch.full((), float(number), dtype=dtype, device=device)  # an upload would wait
+                return (number if settings["differentiable"] else number.detach()).reshape(()).to(device, dtype)
+            return torch.full((), _as_float(number), dtype=dtype, device=device)  # an upload would wait
 
-        known = dict(zip([*self._numbers, *self._shared], map(here, inputs), strict=True))
-        # A result may be one of the inputs, which are about to be overwritten.
-        return [here(each).clone() for each in evaluate(self._roots, known.__contains__, known.__getitem__, dtype)]
+        with torch.inference_mode(False):
+            known = dict(zip([*self._numbers, *self._shared], map(here, inputs), strict=True))
+            # A result may be one of the inputs, which are about to be overwritten.
+            return [here(each).clone() for each in evaluate(self._roots, known.__contains__, known.__getitem__, dtype)]
+
+
+def _written_over(old: Any, new: Number) -> Number:
+    """In place where that can be, so that a CUDA graph replays it."""
+    if isinstance(old, Tensor) and isinstance(new, Tensor) and (old.device, old.dtype) == (new.device, new.dtype):
+        return new if old.requires_grad or new.requires_grad else old.copy_(new)
+    return new
 
 
 _formula_of = cache(_Formula)
@@ -93,38 +113,20 @@ class GroupState:
         self._builder = builder
         self._last: tuple[tuple[Choices, ...], tuple[str, ...], list[_Formula]] = (), (), []
 
-    def _new_state(
-        self, settings: Settings, groups: Sequence[Group], shared: Mapping[str, Number], inputs: tuple[str, ...]
-    ) -> list[Group]:
-        """Each group's new state, whether it had gradients or not. The optimizer's own follows the first's settings."""
+    def advance(
+        self, settings: Settings, groups: Sequence[Group], shared: Mapping[str, Number], inputs: tuple[str, ...] = ()
+    ) -> None:
+        """In every group, whether it had gradients or not. The optimizer's own state is the first group's."""
         choices, last_inputs, formulas = self._last
         if settings.choices != choices or inputs != last_inputs:
             builder, variant = self._builder, Variant(occasion=Occasion(inputs=inputs))
             formulas = [_formula_of(builder.rule, builder.build(each, variant)) for each in settings.choices]
             self._last = settings.choices, inputs, formulas
-        news: list[Group] = []
-        for formula, values, group in zip(formulas, settings.values, groups, strict=True):
-            new = {name: news[0][name] for name in formulas[0].common} if news else {}
-            if not new.keys() >= set(formula.names):
-                new = dict(zip(formula.names, formula(values, shared, group), strict=True)) | new
-            news.append(new)
-        return news
-
-    def advance(
-        self, settings: Settings, groups: Sequence[Group], shared: Mapping[str, Number], inputs: tuple[str, ...] = ()
-    ) -> None:
-        kept: dict[int, Tensor] = {}
-        for group, new in zip(groups, self._new_state(settings, groups, shared, inputs), strict=True):
-            for name, value in new.items():
-                if type(value) is not float and isinstance(value, Tensor):
-                    if id(value) not in kept:
-                        kept[id(value)] = _written_over(group.get(name), value)
-                    value = kept[id(value)]
-                group[name] = value
-
-
-def _written_over(old: Any, new: Tensor) -> Tensor:
-    """In place where that can be, so that a CUDA graph replays it."""
-    if isinstance(old, Tensor) and (old.device, old.dtype) == (new.device, new.dtype):
-        return new if old is new or old.requires_grad or new.requires_grad else old.copy_(new)
-    return new
+        # The first comes last, since the others read the old values of the tensors that it overwrites.
+        for at in range(1, len(groups)):
+            if formulas[at].own:
+                formulas[at].advance(groups[at], settings.values[at], shared, False)
+        formulas[0].advance(groups[0], settings.values[0], shared, True)
+        for group in groups[1:]:
+            for name in formulas[0].common:
+                group[name] = groups[0][name]

@@ -13,7 +13,7 @@ from stepfuse.graph.rule import Rule
 from stepfuse.plan.borrowed import planner_for
 from stepfuse.plan.planner import Selection
 from stepfuse.selection import NO_STATE
-from stepfuse.update.formats import VERSION
+from stepfuse.update.formats import BORROWS_STATE, VERSION
 from stepfuse.update.gradient import scaler_inputs
 from stepfuse.update.rule_builder import RuleBuilder
 
@@ -58,9 +58,11 @@ def step_lists(
             if column[selection.positions[index]] is None and not (found_inf is not None and found_inf):
                 column[selection.positions[index]] = new.get(key)
 
-    settings[VERSION] = 1.0 if params[0].is_inference() else params[0]._version + 1.0
+    settings[BORROWS_STATE] = True
+    inputs = scaler_inputs(grad_scale, found_inf)
+    inputs[VERSION] = 1.0 if params[0].is_inference() else params[0]._version + 1.0
     planner = planner_for(params, _builder, rule, *settings)
     # There is nowhere to keep a remainder, so 16-bit weights round stochastically.
     groups = [{**settings, "params": params, "master_bits": 16}]
     selection = Selection(groups, range(len(params)), params, grads, states, keep, label).with_gradients()
-    planner.step(planner.read(groups), selection, scaler_inputs(grad_scale, found_inf))
+    planner.step(planner.read(groups), selection, inputs)

@@ -71,17 +71,18 @@ add_modes(adamw, lambda hp: hp.betas[0])
 add_modes(radam, lambda hp: hp.betas[0])
 
 
-def checked(**defaults: Any) -> dict[str, Any]:
-    check_non_negative(
-        **{key: defaults[key] for key in ("lr", "eps", "weight_decay", "warmup_steps") if key in defaults}
-    )
-    if "betas" in defaults:
-        check_betas(defaults["betas"])
-        check("betas", defaults["betas"], defaults["betas"][0] > 0, "above 0 at index 0, since eval() divides by it")
-    return defaults
+class _ScheduleFree(ModalOptimizer):
+    def __init__(self, params: ParamsT, defaults: dict[str, Any], **options: Unpack[OptionsAfterForeach]) -> None:
+        check_non_negative(**{key: defaults.get(key, 0) for key in ("lr", "eps", "weight_decay", "warmup_steps")})
+        if (betas := defaults.get("betas")) is not None:
+            check_betas(betas)
+            check("betas", betas, betas[0] > 0, "above 0 at index 0, since eval() divides by it")
+        if options.get("fused"):
+            defaults["foreach"] = None  # its default is True only because schedulefree's is
+        super().__init__(params, defaults, **options)
 
 
-class AdamWScheduleFree(ModalOptimizer):
+class AdamWScheduleFree(_ScheduleFree):
     """As `schedulefree.AdamWScheduleFree`: averaging takes the place of a decaying rate.
 
     Call `eval()` before you evaluate or save the model, and `train()` before the next step.
@@ -107,11 +108,11 @@ class AdamWScheduleFree(ModalOptimizer):
         foreach: bool | None = True,
         **options: Unpack[OptionsAfterForeach],
     ) -> None:
-        defaults = checked(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, warmup_steps=warmup_steps)
+        defaults = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, warmup_steps=warmup_steps)
         super().__init__(params, defaults | dict(r=r, weight_lr_power=weight_lr_power, foreach=foreach), **options)
 
 
-class SGDScheduleFree(ModalOptimizer):
+class SGDScheduleFree(_ScheduleFree):
     """As `schedulefree.SGDScheduleFree`. The modes and the arguments are those of `AdamWScheduleFree`."""
 
     rule = sgd
@@ -129,11 +130,11 @@ class SGDScheduleFree(ModalOptimizer):
         **options: Unpack[OptionsAfterForeach],
     ) -> None:
         check("momentum", momentum, 0 < momentum < 1, "above 0 and below 1")
-        defaults = checked(lr=lr, momentum=momentum, weight_decay=weight_decay, warmup_steps=warmup_steps)
+        defaults = dict(lr=lr, momentum=momentum, weight_decay=weight_decay, warmup_steps=warmup_steps)
         super().__init__(params, defaults | dict(r=r, weight_lr_power=weight_lr_power, foreach=foreach), **options)
 
 
-class RAdamScheduleFree(ModalOptimizer):
+class RAdamScheduleFree(_ScheduleFree):
     """As `schedulefree.RAdamScheduleFree`: `AdamWScheduleFree` with RAdam's rectifier in place of a warm-up.
 
     Args:
@@ -155,5 +156,5 @@ class RAdamScheduleFree(ModalOptimizer):
         silent_sgd_phase: bool = True,
         **options: Unpack[OptionsAfterForeach],
     ) -> None:
-        defaults = checked(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, silent_sgd_phase=silent_sgd_phase)
+        defaults = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, silent_sgd_phase=silent_sgd_phase)
         super().__init__(params, defaults | dict(r=r, weight_lr_power=weight_lr_power, foreach=foreach), **options)

@@ -13,7 +13,7 @@ from stepfuse.graph.nodes import COUNT_LIMIT, PARAM, Level, Node, node
 from stepfuse.graph.rule import STARTED, Count, FromWeight, PerGroup, Rule, Signed, State
 from stepfuse.graph.tracing import level_of
 from stepfuse.graph.values import Value, bitcast, cast
-from stepfuse.graph.vocabulary import where
+from stepfuse.graph.vocabulary import shared, where
 from stepfuse.storage.choice import state_dtype, state_format, weight_format, working_dtype
 from stepfuse.storage.formats import Nearest, Plain
 from stepfuse.storage.rounding import Noise
@@ -21,8 +21,8 @@ from stepfuse.update.start import Start
 from stepfuse.update.update import Entry, Variant
 
 ROUNDING_STEP = "rounding_step"
-# A setting of the functional forms: how often the first parameter has been written to.
-VERSION = "<version>"
+# A setting of torch's functional forms, and a shared number: how often their first parameter has been written to.
+BORROWS_STATE, VERSION = "<borrows state>", "version"
 
 
 class Formats:
@@ -30,7 +30,7 @@ class Formats:
 
     def __init__(self, rule: Rule, choices: Mapping[str, Hashable], hp: Any, variant: Variant, grad: Value) -> None:
         self._rule, self._choices, self._hp, self._variant, self._grad = rule, choices, hp, variant, grad
-        self._borrows_state = VERSION in choices
+        self._borrows_state = BORROWS_STATE in choices
         self._count = next((name for name, kind in rule.state.items() if isinstance(kind, Count)), None)
         self._noise: Noise | None = None
         self._is_step = variant.occasion.action == "step"
@@ -108,7 +108,7 @@ class Formats:
 
     def _noise_count(self) -> Value:
         if self._borrows_state:
-            version = getattr(self._hp, VERSION)
+            version = shared(VERSION)
             kind = self._rule.state.get(self._count or "")
             if not (self._count and isinstance(kind, Count)) or kind.optional or kind.only_if_read:
                 # There is nowhere to keep a count, so what changes from step to step stands in for it.

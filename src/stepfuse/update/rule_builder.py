@@ -20,7 +20,7 @@ from stepfuse.storage.choice import working_dtype
 from stepfuse.storage.formats import CODES, REMAINDERS, SCALES, Plain
 from stepfuse.update.average import EMA, EMA_STEP, Average
 from stepfuse.update.caution import with_caution
-from stepfuse.update.formats import ROUNDING_STEP, VERSION, Formats
+from stepfuse.update.formats import BORROWS_STATE, ROUNDING_STEP, Formats
 from stepfuse.update.gradient import GRAD_SQUARES, as_the_rule_sees_it, factor_and_verdict
 from stepfuse.update.update import Choices, Update, UpdateBuilder, Variant
 
@@ -30,7 +30,7 @@ _NUMBERS = (Kind.NEGATIVE, Kind.ZERO, Kind.TINY, Kind.POSITIVE)
 
 class RuleBuilder(UpdateBuilder):
     def __init__(self, rule: Rule, defaults: Mapping[str, Any]) -> None:
-        self.rule, self.borrows_state = rule, VERSION in defaults
+        self.rule, self.borrows_state = rule, BORROWS_STATE in defaults
         # An option that the constructor gave is in the groups; where it was taken out of one, it is off.
         settings = {**COMMON, **rule.fallbacks, **defaults, **OPTIONS}
         initials = {name: kind.initial for name, kind in rule.group_state.items()}
@@ -91,7 +91,7 @@ def _build(rule: Rule, pairs: Choices, variant: Variant) -> Update:
     entries |= average.entries if average else {}
     state_slots = (each for entry in entries.values() for each in entry.format.slots)
     slots = (*(stored_grad.slots if has_grad else ()), formats.weight.slots[0], *state_slots)
-    can_widen = variant.scalar_dtype is torch.float32 and VERSION not in choices
+    can_widen = variant.scalar_dtype is torch.float32 and BORROWS_STATE not in choices
     counts = (entry.format.slots[0] for entry in entries.values() if isinstance(entry.kind, Count))
     narrow_counts = tuple(each for each in counts if can_widen and each.dtype is torch.float32)
     group_nodes = walk(formats.group_stores.values(), lambda each: each.op == "shared")
