@@ -57,7 +57,7 @@ def load(optimizer: torch.optim.Optimizer, saved: StateDict, runtime: Runtime) -
         if lacking and any(saved["state"].values()):
             raise ValueError(f"group {number}: the checkpoint has no {lacking[0]!r}; is it from another optimizer?")
     planner = Planner(runtime.builder)
-    context = planner.context(planner.read(groups), groups)
+    context = planner.context(planner.read(groups))
 
     everyone, remaining, states = select_where(optimizer, lambda _: True), dict(saved["state"]), {}
     keys = [key for group in saved["param_groups"] for key in group["params"]]
