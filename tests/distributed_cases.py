@@ -77,6 +77,27 @@ def fsdp():
         assert_same_training(
             BY_NAME[name], lambda model: fully_shard(model, mesh=mesh_of()), max_grad_norm=0.5, ema_decay=0.9
         )
+    assert_same_training(
+        BY_NAME["Prodigy"], lambda model: fully_shard(model, mesh=mesh_of()), max_grad_norm=0.5, caution=True
+    )
+
+
+def modes_and_totals_among_ranks():
+    """ZeRO divides the tensors, and FSDP each of them."""
+    for name in ("Prodigy", "AdamWScheduleFree"):
+        case, params = BY_NAME[name], make_params([(5, 4), (3, 2), (6,)])
+        single, sharded = case.make(params), case.make(sharded_params(params))
+        zero = ZeroRedundancyOptimizer(clones(params), case.cls, **case.settings)
+        for _ in range(4):
+            grads = step(zero, step(single))
+            step_sharded(sharded, grads)
+        for mode in ("eval", "train"):
+            for optimizer in (single, sharded, zero.optim) if name != "Prodigy" else ():
+                getattr(optimizer, mode)()
+            torch.testing.assert_close([params_of(zero), whole(params_of(sharded))], [params] * 2)
+        for key in case.cls.rule.group_state:
+            values = [float(each.param_groups[0][key]) for each in (single, sharded, zero)]
+            assert values[1:] == pytest.approx(values[:1] * 2, rel=1e-4), key
 
 
 def split_layers(model, mesh):
@@ -84,7 +105,7 @@ def split_layers(model, mesh):
 
 
 def tensor_parallel():
-    for name in ("NAdam", "LARS", "Muon", "Adafactor"):
+    for name in ("NAdam", "LARS", "Muon", "Adafactor", "CAME", "Prodigy"):
         assert_same_training(BY_NAME[name], lambda model: split_layers(model, mesh_of()), max_grad_norm=0.5)
 
 

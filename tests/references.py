@@ -234,7 +234,9 @@ class SGDScheduleFree(Reference):
     def update(self, w, g, state, h):
         beta, z = h["betas"][0] if "betas" in h else h["momentum"], state.get("z", w)
         x = (w - (1 - beta) * z) / beta
-        z = state["z"] = z - h["rate"] * (self.direction(g, state, h) + h["weight_decay"] * w)
+        z = z - h["rate"] * (self.direction(g, state, h) + h["weight_decay"] * w)
+        if h["lr"] or "z" in state:
+            state["z"] = z
         w.copy_(z.lerp(x.lerp(z, h["c"]), beta))
 
 
@@ -277,19 +279,18 @@ class Prodigy(Reference):
         d_coef=1.0,
         growth_rate=math.inf,
     )
-    t, numerator = 1, 0.0
 
     def step(self):
         h = self.param_groups[0]
-        if self.t == 1:
-            self.d = self.d_max = h["d0"]
+        self.t, self.d, numerator, d_max = h.get("saved", (1, h["d0"], 0.0, h["d0"]))
         self.beta3, self.progress, self.denominator, self.moves = h["beta3"] or h["betas"][1] ** 0.5, 0.0, 0.0, []
         super().step()
         if self.denominator:
-            self.t, self.numerator = self.t + 1, self.beta3 * self.numerator + self.progress
-            estimate = h["d_coef"] * self.numerator / self.denominator
-            self.d_max = max(self.d_max, estimate)
-            self.d = min(self.d_max, (max(self.d, estimate) if self.d == h["d0"] else self.d) * h["growth_rate"])
+            numerator = self.beta3 * numerator + self.progress
+            estimate = h["d_coef"] * numerator / self.denominator
+            d_max = max(d_max, estimate)
+            self.d = min(d_max, (max(self.d, estimate) if self.d == h["d0"] else self.d) * h["growth_rate"])
+            h["saved"] = self.t + 1, self.d, numerator, d_max
             with torch.no_grad():
                 for w, rate, m, v, h in self.moves:
                     w -= rate * (m / (v.sqrt() + self.d * h["eps"]) + h["decouple"] * h["weight_decay"] * w)
@@ -303,4 +304,5 @@ class Prodigy(Reference):
         state["s"] = self.beta3 * state.get("s", 0) + d / h["d0"] * (d if h["safeguard_warmup"] else rate) * g
         self.progress += d / h["d0"] * rate * (g * (start - w)).sum().item()
         self.denominator += state["s"].abs().sum().item()
-        self.moves.append((w, rate, *adam_moments(d * g, state, h["betas"])[1:], h))
+        m, v = ema(state, "exp_avg", d * g, beta1), ema(state, "exp_avg_sq", (d * g).square(), beta2)
+        self.moves.append((w, rate, m, v, h))

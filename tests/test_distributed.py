@@ -32,7 +32,7 @@ def test_sharded_parameters(tmp_path):
 
 
 def test_replicated_parameters(tmp_path):
-    launch(2, tmp_path, "ddp_replicas_stay_identical", "zero_redundancy")
+    launch(2, tmp_path, "ddp_replicas_stay_identical", "zero_redundancy", "modes_and_totals_among_ranks")
 
 
 def test_meshes_of_two_dimensions(tmp_path):

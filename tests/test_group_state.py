@@ -62,15 +62,18 @@ def test_a_skipped_step_changes_none_of_it(case, option, device):
     assert before[0][0]["k"] == 1
 
 
-@only("AdamWScheduleFree", "Prodigy")
-def test_on_another_device_it_stays_there_and_is_written_in_place(case):
+def test_it_follows_its_inputs_to_a_device_and_is_written_in_place_there():
     """A meta tensor raises if it is read, as a GPU would wait."""
-    params = make_params([(3, 4), (2,)], device="meta")
-    optimizer = case.make([{"params": [param]} for param in params], max_grad_norm=1.0)
+    groups = [{"params": [param], "lr": 0.5} for param in make_params([(3, 4), (2,)], device="meta")]
+    optimizer = Logger(groups, {"lr": 0.5})
+    for group in groups:
+        group["lr"] = torch.empty((), device="meta")
     step(optimizer)
-    first = [group["k"] for group in optimizer.param_groups]
+    first = [group[name] for group in groups for name in ("seen", "travelled")]
     step(optimizer)
-    assert all(group["k"] is k and k.is_meta for group, k in zip(optimizer.param_groups, first, strict=True))
+    now = [group[name] for group in groups for name in ("seen", "travelled")]
+    assert all(a is b and a.is_meta for a, b in zip(first, now, strict=True))
+    assert first[0] is first[2] and first[1] is not first[3]
 
 
 def test_torchs_operations_advance_it_as_pythons_do():

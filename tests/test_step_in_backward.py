@@ -6,7 +6,7 @@ from torch.utils.checkpoint import checkpoint
 
 import stepfuse
 
-from catalogue import every_case
+from catalogue import CASES, over
 from harness import assert_identical, refused, snapshot
 
 
@@ -22,7 +22,7 @@ class Model(torch.nn.Module):
         return (self.sometimes(x) if deep else x).float().square().sum()
 
 
-@every_case
+@over([case for case in CASES if case.name != "Prodigy"])  # which sums over all tensors
 @pytest.mark.filterwarnings("error:.*lr_scheduler")
 def test_it_equals_a_separate_step(case, device):
     model = Model().to(device, torch.bfloat16)

@@ -36,6 +36,19 @@ def start(rule: Rule, group: Group, first: Group) -> None:
             group[name] = float(group[kind.initial] if isinstance(kind.initial, str) else kind.initial)
 
 
+def move_to_gpu(rule: Rule, groups: Sequence[Group]) -> None:
+    """Where the parameters are on one. A CUDA graph can advance the state only there, and it then stays there."""
+    for group in groups:
+        for name in rule.group_state if group["params"] and group["params"][0].is_cuda else ():
+            if not isinstance(group[name], Tensor):
+                with torch.inference_mode(False):
+                    group[name] = torch.full((), group[name], dtype=torch.float64, device=group["params"][0].device)
+
+
+def is_on_gpu(rule: Rule, group: Group) -> bool:
+    return all(getattr(group.get(name), "is_cuda", False) for name in rule.group_state)
+
+
 def as_floats(rule: Rule, group: Group) -> Group:
     """The group as checkpoints hold it."""
     return group | {name: _as_float(group[name]) for name in rule.group_state if name in group}
@@ -50,6 +63,7 @@ class _Formula:
     """The new values of one group's state, from its settings and the step's shared numbers."""
 
     def __init__(self, rule: Rule, update: Update) -> None:
+        self._rule = rule
         self._names, self._roots = tuple(update.group_stores), tuple(update.group_stores.values())
         self.common = [name for name in self._names if isinstance(rule.state[name], PerOptimizer)]
         self.own = [name for name in self._names if name not in self.common]
@@ -62,27 +76,24 @@ class _Formula:
         for each in self._shared:
             inputs.append(shared.get(each.attr, 0.0))
         params = group["params"]
-        if _are_plain_numbers(map(type, inputs)) and not (params and params[0].is_cuda):
+        if (
+            params
+            and params[0].is_cuda
+            and torch.cuda.is_current_stream_capturing()
+            and not is_on_gpu(self._rule, group)
+        ):
+            raise RuntimeError(
+                f"a CUDA graph cannot advance {', '.join(self._names)} on the host; "
+                "call preinitialize() first, or construct the optimizer with capturable=True"
+            )
+        if _are_plain_numbers(map(type, inputs)):
             group.update(zip(self._names, self._on_host(inputs)))  # noqa: B905
         elif all(is_plain(each) for each in inputs if isinstance(each, Tensor)):  # a tracer's stand-ins have no values
-            device = self._device(group, inputs, settings["differentiable"])
+            device = _device_for(inputs, settings["differentiable"])
             news = self._on_device(inputs, device, settings) if device else self._on_host(list(map(_as_float, inputs)))
             for name, new in zip(self._names, news, strict=True):
                 if is_first or name in self.own:
                     group[name] = _written_over(group.get(name), new)
-
-    def _device(self, group: Group, inputs: list[Number], differentiable: bool) -> torch.device | None:
-        """Where torch must compute the state: where reading an input would wait, or where it must see the work."""
-        devices = [each.device for each in inputs if isinstance(each, Tensor)]
-        if group["params"] and group["params"][0].is_cuda:
-            devices += [group["params"][0].device] if group.get("capturable") else []
-            if torch.cuda.is_current_stream_capturing() and not all(isinstance(group[n], Tensor) for n in self._names):
-                raise RuntimeError(
-                    f"a CUDA graph cannot advance {', '.join(self._names)} on the host; "
-                    "construct the optimizer with capturable=True, and take a step before the capture"
-                )
-        observed = devices[0] if devices and (differentiable or is_in_torch_dispatch_mode()) else None
-        return next((each for each in devices if each.type != "cpu"), observed)
 
     def _on_device(self, inputs: list[Number], device: torch.device, settings: Mapping[str, Any]) -> list[Tensor]:
         dtype = torch.float32 if device.type == "mps" else torch.float64
@@ -96,6 +107,13 @@ class _Formula:
             known = dict(zip([*self._numbers, *self._shared], map(here, inputs), strict=True))
             # A result may be one of the inputs, which are about to be overwritten.
             return [here(each).clone() for each in evaluate(self._roots, known.__contains__, known.__getitem__, dtype)]
+
+
+def _device_for(inputs: list[Number], differentiable: bool) -> torch.device | None:
+    """Where torch must compute the state: where reading an input would wait, or where it must see the work."""
+    devices = [each.device for each in inputs if isinstance(each, Tensor)]
+    observed = devices[0] if devices and (differentiable or is_in_torch_dispatch_mode()) else None
+    return next((each for each in devices if each.type != "cpu"), observed)
 
 
 def _written_over(old: Any, new: Number) -> Number:

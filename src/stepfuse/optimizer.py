@@ -106,6 +106,8 @@ class Optimizer(torch.optim.Optimizer):
             self._accept_options(param_group)
             check_agreement([groups[0], param_group])
             group_state.start(self.rule, param_group, groups[0])
+            if param_group.get("capturable"):
+                group_state.move_to_gpu(self.rule, [param_group])
             seen = set()
             for index, param in enumerate(param_group["params"]):
                 cause = "it is listed twice" if id(param) in seen else self.check_param(param, param_group)
@@ -142,6 +144,7 @@ class Optimizer(torch.optim.Optimizer):
     def preinitialize(self) -> None:
         """Allocate the state of all trainable parameters and compile the kernels now. No result changes."""
         self._runtime.preinitialize(self)
+        group_state.move_to_gpu(self.rule, self.param_groups)
 
     def explain(self, code: bool = False) -> str:
         """For each batch: its tensors, back end and state bytes, and with `code` the generated source."""
@@ -201,7 +204,9 @@ class Optimizer(torch.optim.Optimizer):
             state_dict = state_dict | {"param_groups": groups}
             for group in state_dict["param_groups"]:
                 self._accept_options(group)
+        on_gpu = [group for group in self.param_groups if group_state.is_on_gpu(self.rule, group)]
         checkpoint.load(self, state_dict, self._runtime)
+        group_state.move_to_gpu(self.rule, on_gpu)
         self.__setstate__({"state": self.state, "param_groups": self.param_groups})
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
