@@ -240,7 +240,7 @@ def test_parameters_on_one_memory_are_stepped_one_after_the_other(case, tie, dev
         ours, theirs = ([torch.nn.Parameter(view) for view in (each, TIES[tie](each))] for each in (memory, copy))
         optimizer, oracle = case.make(ours), case.oracle(theirs, **case.settings)
         if case.name == "Prodigy":  # or the second would take its p0 after the first has moved
-            step(oracle, [wide(grad) for grad in step(optimizer, [-0.1 * param.detach() for param in ours])])
+            step(oracle, [wide(grad) for grad in step(optimizer, [torch.zeros_like(param) for param in ours])])
         for _ in range(3):
             step(oracle, [wide(grad) for grad in step(optimizer)])
     assert_near(memory, copy, 1e-11)
