@@ -101,6 +101,15 @@ def test_the_average_goes_on_when_an_idle_parameter_is_brought_back():
     assert_near(optimizer.state[params[1]]["ema"], (average + weights) / 2, 1e-6)
 
 
+def test_a_table_of_zeros_is_averaged_from_zero(device):
+    param = torch.nn.Parameter(torch.zeros(4, 2, device=device))
+    optimizer, average = stepfuse.SGD([param], lr=1.0, ema_decay=0.9), wide(param)
+    for rows in ([0], [0, 2], [3]):
+        step(optimizer, [sparse_rows(param, rows)])
+        average = average.lerp(wide(param), 0.1)
+    assert_near(optimizer.state[param]["ema"], average, 1e-6)
+
+
 def test_asking_for_an_average_that_is_not_there():
     optimizer = stepfuse.Adam(make_params())
     with pytest.raises(RuntimeError, match="ema_decay"):

@@ -123,6 +123,26 @@ def test_clipping_and_functional_forms():
     assert at > 10
 
 
+def swap(optimizer):
+    with optimizer.ema_weights():
+        pass
+
+
+@pytest.mark.parametrize("action", [swap, lambda each: each.load_state_dict(each.state_dict())], ids=["swap", "load"])
+def test_other_methods_lose_nothing(action):
+    optimizer = stepfuse.SGD(make_params([(2,)] * 2), lr=1.0, momentum=0.5, ema_decay=0.5)
+    step(optimizer)
+    before = snapshot(optimizer)
+    for at in itertools.count():
+        interrupted = was_interrupted(lambda: action(optimizer), at)
+        torch.set_grad_enabled(True)  # torch's own contexts can be cut short
+        optimizer.state_dict()
+        assert_identical(snapshot(optimizer), before)
+        if not interrupted:
+            break
+    assert at > 5
+
+
 def test_ctrl_c_does_not_reach_the_compiler(tmp_path):
     code = f"""
         import os, numba, torch, stepfuse, harness

@@ -60,6 +60,15 @@ def test_refusals_and_removal():
     assert len(optimizer.state) == 3
 
 
+def test_a_replaced_parameter_is_noticed():
+    model = torch.nn.Linear(2, 2)
+    optimizer = stepfuse.SGD(model.parameters())
+    optimizer.step_in_backward()
+    model.weight = optimizer.param_groups[0]["params"][0] = torch.nn.Parameter(torch.ones(2, 2))
+    with refused(optimizer, RuntimeError, "parameters have changed"):
+        model(torch.ones(2)).sum().backward()
+
+
 def test_a_parameter_thawed_later_is_stepped():
     model = Model().requires_grad_(False)
     optimizer = stepfuse.Adam(model.parameters())

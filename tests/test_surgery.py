@@ -137,6 +137,61 @@ def test_a_table_may_be_pruned_and_grown(change, keys, options):
         assert (ours.state[param]["ema"] - wide(param)).abs().max() < 0.25  # it lags by less than two steps
 
 
+@pytest.mark.parametrize("options", [{}, {"ema_decay": 0.5, "state_dtype": "int8"}], ids=str)
+@pytest.mark.parametrize("change", ["prune", "grow"])
+@only("SGD", "Lion", "AdamW")
+def test_a_loop_may_take_all_but_the_step_for_a_table(case, options, change):
+    optimizer = case.make(make_params([(4, 32)], torch.bfloat16), **options)
+    step_all(optimizer, steps=2)
+    (state,), (saved,) = optimizer.state.values(), optimizer.state_dict()["state"].values()
+    param = resize(optimizer, RESIZES[change], [key for key in state if key != "step"])
+    step(optimizer)
+    counts = {key for key, value in saved.items() if torch.is_tensor(value) and not value.dim()}
+    assert counts and {state[key].item() for key in counts} == {3}
+    assert optimizer.state[param] is state and len(copy.deepcopy(state)) == len(state)
+
+
+RESETS = {
+    "None": lambda optimizer, state: state.update(momentum_buffer=None),
+    "pop": lambda optimizer, state: state.pop("momentum_buffer", None),
+    "get": lambda optimizer, state: state.get("momentum_buffer").zero_(),
+    "a load": lambda optimizer, state: (
+        state["momentum_buffer"].zero_(),
+        optimizer.load_state_dict(optimizer.state_dict()),
+    ),
+}
+
+
+@pytest.mark.parametrize("reset", RESETS)
+def test_an_8_bit_buffer_can_be_reset(reset):
+    optimizer = stepfuse.SGD(params := make_params([(4, 32)]), lr=1.0, momentum=0.9, state_dtype="int8")
+    step_all(optimizer, steps=2)
+    RESETS[reset](optimizer, optimizer.state[params[0]])
+    before = params[0].detach().clone()
+    (grad,) = step(optimizer)
+    assert_identical(params[0].detach(), before - grad)
+
+
+def test_reading_8_bit_state_changes_nothing():
+    params = make_params([(4, 32)])
+    read, unread = (stepfuse.Adam(each, state_dtype="int8") for each in (params, clones(params)))
+    for _ in range(3):
+        step_all(read, unread)
+        assert read.state[params[0]]["exp_avg_sq"].gt(0).all()
+        assert_identical(snapshot(read), snapshot(unread))
+
+
+@only("Rprop", "ASGD", "SGD")
+def test_state_that_is_set_beside_a_count_of_zero_holds(case):
+    twins = Twins(case, make_params([(3, 4)]))
+    twins.step()
+    for optimizer in (twins.ours, twins.oracle):
+        for key, value in next(iter(optimizer.state.values())).items():
+            value.fill_(0.25 if key in ("step_size", "eta") else key == "mu")
+    twins.step(steps=2)
+    twins.check()
+
+
 def test_a_restarted_average_is_announced():
     optimizer = stepfuse.Adam(make_params([(4, 3)]), ema_decay=0.5)
     step(optimizer)
@@ -244,6 +299,20 @@ def test_parameters_on_one_memory_are_stepped_one_after_the_other(case, tie, dev
         for _ in range(3):
             step(oracle, [wide(grad) for grad in step(optimizer)])
     assert_near(memory, copy, 1e-11)
+
+
+@pytest.mark.parametrize("tie", TIES)
+def test_tied_parameters_have_one_average(tie, device):
+    memory = torch.randn(4, 4, device=device)
+    params = [torch.nn.Parameter(view) for view in (memory, TIES[tie](memory))]
+    optimizer, average = stepfuse.SGD(params, lr=1.0, ema_decay=0.75), wide(memory)
+    for present in ((True, True), (False, True), (True, True)):
+        step(
+            optimizer, [torch.randn_like(param) if flag else None for param, flag in zip(params, present, strict=True)]
+        )
+        average = average.lerp(wide(memory), 0.25)
+    assert_near(optimizer.state[params[0]]["ema"], average, 1e-6)
+    assert_near(optimizer.state[params[1]]["ema"], TIES[tie](average), 1e-6)
 
 
 def test_one_count_for_all_parameters_advances_for_each():

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -27,19 +25,22 @@ def _averages(optimizer: torch.optim.Optimizer) -> dict[Tensor, Tensor]:
     return averages
 
 
-@contextmanager
-def swapped_in(optimizer: torch.optim.Optimizer) -> Iterator[None]:
-    averages = _averages(optimizer)
-    trained = {param: local(param).detach().clone() for param in averages}
-    try:
-        with torch.no_grad():
-            for param, average in averages.items():
-                local(param).copy_(local(average))
-        yield
-    finally:
-        with torch.no_grad():
-            for param, weights in trained.items():
-                local(param).copy_(weights)
+class Swap:
+    """The averages in the parameters, and the trained weights beside them."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        self._averages = _averages(optimizer)
+        self._trained = {param: local(param).detach().clone() for param in self._averages}
+        # Once it is false, whoever finds this finishes `undo`, which Ctrl-C may have cut short.
+        self.is_wanted = True
+
+    def do(self) -> None:
+        for param, average in self._averages.items():
+            local(param).detach().copy_(local(average))
+
+    def undo(self) -> None:
+        for param, weights in self._trained.items():
+            local(param).detach().copy_(weights)
 
 
 def export(optimizer: torch.optim.Optimizer, model: torch.nn.Module) -> dict[str, Any]:

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from stepfuse.plan.settings import Settings
 from stepfuse.runtime import Runtime
 from stepfuse.selection import label_at, params_of, select
 from stepfuse.tensors.shards import is_dtensor
@@ -20,8 +21,9 @@ from stepfuse.update.update import Variant
 class _Pass:
     """One backward(). Autograd owns it, so it is gone when that call has ended, even by an exception."""
 
-    def __init__(self, finish: Callable[[set[int]], None]) -> None:
+    def __init__(self, finish: Callable[[set[int]], None], settings: Settings) -> None:
         self.stepped: set[int] = set()
+        self.settings = settings
         self._finish = finish
 
     def wait_for_the_end(self) -> None:
@@ -47,7 +49,7 @@ class BackwardHandle:
     def __init__(self, optimizer: torch.optim.Optimizer, runtime: Runtime) -> None:
         runtime.refuse_in_backward_mode("step_in_backward()")
         self._optimizer, self._runtime = optimizer, runtime
-        self._params, self._label = params_of(optimizer.param_groups), partial(label_at, optimizer.param_groups)
+        self._params, self._label = list(params_of(optimizer.param_groups)), partial(label_at, optimizer.param_groups)
         self._groups = [number for number, group in enumerate(optimizer.param_groups) for _ in group["params"]]
         trainable = [index for index, param in enumerate(self._params) if param.requires_grad]
         for index in trainable:
@@ -97,7 +99,12 @@ class BackwardHandle:
         with self._lock:
             current = self._pass()
             if current is None:
-                current = _Pass(self._finish)
+                groups = self._optimizer.param_groups
+                if list(map(id, params_of(groups))) != list(map(id, self._params)):
+                    raise RuntimeError(
+                        "the optimizer's parameters have changed; call remove() and step_in_backward() again"
+                    )
+                current = _Pass(self._finish, self._runtime.planner.read(groups))
                 current.wait_for_the_end()
                 self._pass = weakref.ref(current)
             return current
@@ -108,22 +115,23 @@ class BackwardHandle:
         self._check(index)
         if param.grad is None:
             return
-        stepped = self._current_pass().stepped
-        if index in stepped:
-            raise RuntimeError(
-                f"{self._label(index)} got two gradients in one backward(), which step_in_backward() cannot add; "
-                "with activation checkpointing, pass use_reentrant=False"
-            )
-        stepped.add(index)
-        self._step([index], index)
+        try:
+            current = self._current_pass()
+            if index in current.stepped:
+                raise RuntimeError(
+                    f"{self._label(index)} got two gradients in one backward(), which step_in_backward() cannot add; "
+                    "with activation checkpointing, pass use_reentrant=False"
+                )
+            current.stepped.add(index)
+            self._step(current.settings, [index], index)
+        except BaseException:
+            self._pass = lambda: None  # the traceback keeps it alive
+            raise
         param.grad = None
 
-    def _step(self, positions: list[int], part: int | None) -> None:
-        planner, selection = (
-            self._runtime.planner,
-            select(self._optimizer, positions, [self._params[at] for at in positions]),
-        )
-        planner.step(planner.read(selection.groups), selection, {}, part)
+    def _step(self, settings: Settings, positions: list[int], part: int | None) -> None:
+        selection = select(self._optimizer, positions, [self._params[at] for at in positions])
+        self._runtime.planner.step(settings, selection, {}, part)
 
     def _finish(self, stepped: set[int]) -> None:
         self._pass = lambda: None
@@ -131,7 +139,9 @@ class BackwardHandle:
         if settings.visits_idle:
             state, params = self._optimizer.state, enumerate(self._params)
             self._step(
-                [at for at, param in params if at not in stepped and param.grad is None and state.get(param)], None
+                settings,
+                [at for at, param in params if at not in stepped and param.grad is None and state.get(param)],
+                None,
             )
         if self._runtime.group_state:
             self._runtime.group_state.advance(settings, self._optimizer.param_groups, {})

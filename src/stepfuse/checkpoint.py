@@ -19,7 +19,9 @@ from stepfuse.plan.recipe import Recipe
 from stepfuse.runtime import Runtime
 from stepfuse.selection import select_where
 from stepfuse.storage.formats import CODES
+from stepfuse.tensors.inference import lasting_tensors
 from stepfuse.tensors.meta import Refusal
+from stepfuse.tensors.param_state import replace_state, settled
 from stepfuse.tensors.state import copy_of, holds
 from stepfuse.update.rule_builder import RuleBuilder
 
@@ -31,7 +33,7 @@ def portable(saved: StateDict, rule: Rule) -> StateDict:
     """What torch packed, in a form that loads with `weights_only=True` and that torch cannot misread."""
 
     def entry(state: dict[str, Any]) -> dict[str, Any]:
-        state = dict(state)
+        state = settled(state)
         for name, kind in rule.state.items():
             if isinstance(kind, Count) and kind.saved_as_int and name in state:
                 state[name] = int(state[name])
@@ -65,7 +67,7 @@ def load(optimizer: torch.optim.Optimizer, saved: StateDict, runtime: Runtime) -
     for position, (key, param) in enumerate(zip(keys, everyone.params, strict=True)):
         # JSON and some checkpoint formats turn keys into strings.
         if state := remaining.pop(key if key in remaining else str(key), None):
-            with everyone.blaming(position), torch.inference_mode(False), torch.no_grad():
+            with everyone.blaming(position), lasting_tensors(), torch.no_grad():
                 gradient = context.gradient_meta(position, param, None)
                 recipes.append(recipe := context.recipe(position, param, gradient, state, is_saved=True))
                 _check_complete(state, recipe, runtime.builder)
@@ -74,8 +76,7 @@ def load(optimizer: torch.optim.Optimizer, saved: StateDict, runtime: Runtime) -
                     states[param][name] = tree_map_only(Tensor, partial(_moved_to, param, name), states[param][name])
 
     # In place, so that wrappers and schedulers that hold these see the change.
-    optimizer.state.clear()
-    optimizer.state.update(remaining | states)
+    replace_state(optimizer.state, remaining | states)  # type: ignore[arg-type]
     for own, merged in zip(optimizer.param_groups, groups, strict=True):
         own.update(merged)
 

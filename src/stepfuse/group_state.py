@@ -17,6 +17,7 @@ from stepfuse.graph.hyperparameters import read_numbers
 from stepfuse.graph.nodes import walk
 from stepfuse.graph.rule import PerOptimizer, Rule
 from stepfuse.plan.settings import Settings
+from stepfuse.tensors.inference import lasting_tensors
 from stepfuse.tensors.meta import is_plain
 from stepfuse.update.rule_builder import RuleBuilder
 from stepfuse.update.update import Choices, Occasion, Update, Variant
@@ -41,7 +42,7 @@ def move_to_gpu(rule: Rule, groups: Sequence[Group]) -> None:
     for group in groups:
         for name in rule.group_state if group["params"] and group["params"][0].is_cuda else ():
             if not isinstance(group[name], Tensor):
-                with torch.inference_mode(False):
+                with lasting_tensors():
                     group[name] = torch.full((), group[name], dtype=torch.float64, device=group["params"][0].device)
 
 
@@ -103,7 +104,7 @@ class _Formula:
                 return (number if settings["differentiable"] else number.detach()).reshape(()).to(device, dtype)
             return torch.full((), _as_float(number), dtype=dtype, device=device)  # an upload would wait
 
-        with torch.inference_mode(False):
+        with lasting_tensors():
             known = dict(zip([*self._numbers, *self._shared], map(here, inputs), strict=True))
             # A result may be one of the inputs, which are about to be overwritten.
             return [here(each).clone() for each in evaluate(self._roots, known.__contains__, known.__getitem__, dtype)]

@@ -164,12 +164,14 @@ class Optimizer(torch.optim.Optimizer):
     def ema_weights(self) -> Iterator[None]:
         """Put the averaged weights into the parameters, and the trained ones back on exit."""
         self._runtime.refuse_while_swapped("ema_weights()")
-        with averaging.swapped_in(self):
-            self._runtime.swapped = True
-            try:
-                yield
-            finally:
-                self._runtime.swapped = False
+        swap = averaging.Swap(self)
+        try:
+            self._runtime.swapped = swap
+            swap.do()
+            yield
+        finally:
+            swap.is_wanted = False
+            self._runtime.finish_swap()
 
     def ema_state_dict(self, model: torch.nn.Module) -> dict[str, Any]:
         """A copy of `model.state_dict()` with the averaged weights, in at least float32."""

@@ -13,12 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepfuse.averaging import Swap
 from stepfuse.backends.runner import Number
 from stepfuse.graph.rule import Rule
 from stepfuse.group_state import GroupState
 from stepfuse.plan.planner import Planner, Selection
 from stepfuse.plan.survey import Survey
 from stepfuse.selection import GradientScan, params_of, select_where
+from stepfuse.tensors.inference import lasting_tensors
 from stepfuse.tensors.meta import is_plain
 from stepfuse.update.gradient import FOUND_INF, GRAD_SCALE, GRAD_SQUARES, scaler_inputs
 from stepfuse.update.rule_builder import RuleBuilder
@@ -34,7 +36,7 @@ class Runtime:
     trained: Mapping[Tensor, Any] = MappingProxyType({})
 
     def __init__(self, rule: Rule, defaults: Mapping[str, Any], peers: Any) -> None:
-        with torch.inference_mode(False):
+        with lasting_tensors():
             self.grad_norm = torch.zeros((), dtype=torch.float32, device="cpu")
             self.skipped_steps = torch.zeros((), dtype=torch.int64, device="cpu")
         self.start(rule, defaults, peers)
@@ -47,7 +49,7 @@ class Runtime:
         self._scan = GradientScan()
         self.group_state = GroupState(self.builder) if rule.group_state else None
         self.has_modes = "eval" in rule.actions
-        self.swapped = False
+        self.swapped: Swap | None = None
         self.backward_hooks: list[Any] = []
 
     def __getstate__(self) -> dict[str, Any]:
@@ -107,7 +109,7 @@ class Runtime:
             self._move_to(device)
 
     def _move_to(self, device: torch.device) -> None:
-        with torch.inference_mode(False):
+        with lasting_tensors():
             self.grad_norm, self.skipped_steps = self.grad_norm.to(device), self.skipped_steps.to(device)
 
     def _record(self, squares: Number | None, scaler: Mapping[str, Number]) -> None:
@@ -136,7 +138,13 @@ class Runtime:
             skipped = ~(norm < math.inf) | skipped if scaler else ~(norm < math.inf)
         self.skipped_steps += skipped
 
+    def finish_swap(self) -> None:
+        if self.swapped and not self.swapped.is_wanted:
+            self.swapped.undo()
+            self.swapped = None
+
     def refuse_while_swapped(self, action: str) -> None:
+        self.finish_swap()
         if self.swapped:
             raise RuntimeError(f"{action} is not allowed inside ema_weights(): the parameters hold the average")
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from stepfuse.backends.choice import backend_for
 from stepfuse.backends.cpu.gradient_scan import gradient_scan
 from stepfuse.plan.planner import Selection
-from stepfuse.tensors.state import CodedState, State
+from stepfuse.tensors.param_state import ParamState, State, replace_state
 
 Groups = Sequence[Mapping[str, Any]]
 
@@ -49,18 +49,11 @@ def label_at(groups: Groups, position: int) -> str:
 
 
 def _keep(states: Any, selection: Selection, index: int, new: State) -> None:
-    state = states[param := selection.params[index]]
-    if isinstance(new, CodedState) and type(state) is dict:
-        state = states[param] = CodedState(state)
+    state = states.setdefault(param := selection.params[index], {})
+    if isinstance(new, ParamState) and type(state) in (dict, ParamState):
+        state = states[param] = state if isinstance(state, ParamState) else ParamState(state)
+        state.unlisted = new.unlisted
     replace_state(state, new)
-
-
-def replace_state(state: State, new: State) -> None:
-    """In place, since a caller may hold the dict, and in an order that an interrupt cannot lose state to."""
-    state.update(new)
-    if len(state) > len(new):
-        for key in state.keys() - new.keys():
-            del state[key]
 
 
 def select(optimizer: torch.optim.Optimizer, positions: Sequence[int], params: Sequence[Tensor]) -> Selection:

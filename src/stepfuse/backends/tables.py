@@ -15,6 +15,7 @@ from stepfuse.backends.runner import Member, Number, Runner
 from stepfuse.backends.whole import apply_whole, stackable
 from stepfuse.graph.nodes import Level, Node
 from stepfuse.graph.stages import Program
+from stepfuse.tensors.inference import lasting_tensors
 from stepfuse.tensors.memory import prefer_huge_pages
 
 
@@ -41,7 +42,7 @@ class TableRunner(Runner):
         for value in self.program.scratch:
             if value.level is not Level.ELEMENT:
                 *starts, length = accumulate((each.geometry.count(value.level) for each in self.members), initial=0)
-                with torch.inference_mode(False):
+                with lasting_tensors():
                     flat = self.line_sums[value] = torch.empty(length, dtype=value.dtype, device=self.device)
                 self.point_scratch(value, [flat.data_ptr() + start * value.dtype.itemsize for start in starts])
 

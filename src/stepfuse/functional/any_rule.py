@@ -14,7 +14,7 @@ from stepfuse.graph.rule import Rule
 from stepfuse.options import FLAGS, OPTIONS
 from stepfuse.plan.borrowed import planner_for
 from stepfuse.plan.planner import Selection
-from stepfuse.selection import replace_state
+from stepfuse.tensors.param_state import replace_state
 from stepfuse.update.rule_builder import RuleBuilder
 
 

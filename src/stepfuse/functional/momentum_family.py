@@ -17,7 +17,7 @@ from stepfuse.optimizers.sgd import SGD
 
 def _buffer_state(params: list[Tensor], buffers: list[Tensor | None], dampening: float) -> dict[str, Any]:
     """The state of a functional form. A buffer that is None is at its first step, which dampening spares."""
-    steps = count_tensors((buffer is not None for buffer in buffers), params) if dampening else ()
+    steps = count_tensors((-0.0 if buffer is None else 1.0 for buffer in buffers), params) if dampening else ()
     return {"step": steps, "momentum_buffer": buffers}
 
 

@@ -56,6 +56,11 @@ def lerp(start: Value, end: Operand, weight: Operand) -> Value:
     return start + weight * (end - start)
 
 
+def is_first(count: Value) -> Value:
+    """Whether a count that starts from negative zero is untouched: not stepped, and not reset by hand."""
+    return (count == 1) & (1 / Value(count.node.args[0]) < 0)
+
+
 def _fact(name: str) -> Value:
     return Value(node("fact", (), torch.float64, Level.TENSOR, name))
 

@@ -8,20 +8,22 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from stepfuse.graph.vocabulary import is_first
 from stepfuse.ops import Count, Signed, Value, rule, where
 from stepfuse.optimizer import Optimizer
 from stepfuse.optimizers.checks import check_momentum, check_non_negative
 from stepfuse.options import Options
 
-# The count exists only under dampening, which spares the first step. Where dampening is turned on later, negative
-# zeros show that the buffer has not been used.
-MOMENTUM_STATE = dict(step=Count(optional=True), momentum_buffer=Signed(-0.0, optional=True, dense=True, flush=True))
+# The count exists only under dampening, which spares the first step. Negative zeros show what has not been used yet.
+MOMENTUM_STATE = dict(
+    step=Count(-0.0, optional=True), momentum_buffer=Signed(-0.0, optional=True, dense=True, flush=True)
+)
 
 
 def with_momentum(d: Value, state: Any, hp: Any) -> Value:
     if not hp.momentum:
         return d
-    weight = where((state.step == 1) & (state.momentum_buffer == 0), 1.0, 1 - hp.dampening) if hp.dampening else 1.0
+    weight = where(is_first(state.step) & (state.momentum_buffer == 0), 1.0, 1 - hp.dampening) if hp.dampening else 1.0
     state.momentum_buffer = hp.momentum * state.momentum_buffer + weight * d
     return d + hp.momentum * state.momentum_buffer if hp.nesterov else state.momentum_buffer
 

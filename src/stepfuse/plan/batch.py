@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Callable, Mapping, Sequence
-from itertools import chain
+from itertools import chain, compress
 from operator import call, itemgetter
 from struct import Struct
 from typing import Any
@@ -85,9 +85,9 @@ class Checklist:
 
 class Batch(Checklist):
     def __init__(self, plans: Sequence[ParamPlan], indices: Sequence[int] | None, turn: int) -> None:
-        """Parameters on the same memory are stepped one after the other: `turn` is how many go before these."""
+        """Parameters on the same memory are stepped one after the other: `turn` is how many go before these, or -1."""
         super().__init__(plans, indices)
-        recipe, self.turn = self.recipe, turn
+        recipe, self.takes_turns = self.recipe, turn >= 0
         self.sharding, programs = recipe.signature.sharding, recipe.update.programs.values()
         self.runners = [recipe.backend(each, self.members, recipe.signature.param.device) for each in programs]
         # For each runner, how many stages run before any batch writes.
@@ -101,7 +101,7 @@ class Batch(Checklist):
         self._table = array("q", [0] * self.grad_count + self._addresses)
         self._pack = Struct(f"{len(self._table) if self._copied else self.grad_count}q").pack_into
         # What an earlier turn has written must be read again.
-        starts = [0] * len(programs) if turn and not self.sharding else self.ahead
+        starts = [0] * len(programs) if turn > 0 and not self.sharding else self.ahead
         self._rest = [(each, range(start, each.program.writing.stop)) for each, start in zip(self.runners, starts)]  # noqa: B905
 
     def bind(self, lists: Lists, settings: Sequence[Mapping[str, Any]]) -> Binding | None:
@@ -166,14 +166,15 @@ class Batch(Checklist):
                 raise Refusal(refusal.cause, at) from None
         return all_ids
 
-    def write(self, binding: Binding, shared: Mapping[str, Number]) -> None:
-        """Run all that is left of the programs."""
+    def write(self, binding: Binding, shared: Mapping[str, Number], only: str | None = None) -> None:
+        """Run all that is left of the programs, or of the one with that name."""
         _, written, copies = binding
         if self.recipe.backend.takes_addresses:
             _increment_version(written)
-        for original, copy in copies if self.turn else ():
+        for original, copy in copies if only else ():
             copy.copy_(original.reshape(copy.shape))
-        for runner, stages in self._rest:
+        rest = compress(self._rest, map(only.__eq__, self.recipe.update.programs)) if only else self._rest
+        for runner, stages in rest:
             runner.run(stages, shared)
             runner.release()
         for original, copy in copies:

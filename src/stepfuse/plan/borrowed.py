@@ -17,6 +17,8 @@ from stepfuse.update.update import UpdateBuilder
 # By the storage of the first parameter, so that they go when the model does. A weak reference to the parameter
 # itself would stop `swap_tensors`, and would not outlast a caller that passes `param.data`.
 _planners: WeakKeyDictionary[Any, dict[Hashable, Planner]] = WeakKeyDictionary()
+# A flat buffer may outlive many models.
+_MOST_FOR_A_STORAGE = 32
 
 
 def planner_for(params: Sequence[Tensor], make: Callable[..., UpdateBuilder], *arguments: Hashable) -> Planner:
@@ -26,4 +28,8 @@ def planner_for(params: Sequence[Tensor], make: Callable[..., UpdateBuilder], *a
         return Planner(make(*arguments))
     alike = _planners.setdefault(first.untyped_storage(), {})
     key = make, arguments, first.storage_offset()
-    return alike.get(key) or alike.setdefault(key, Planner(make(*arguments)))
+    if (planner := alike.get(key)) is None:
+        if len(alike) >= _MOST_FOR_A_STORAGE:
+            alike.popitem()
+        planner = alike[key] = Planner(make(*arguments))
+    return planner

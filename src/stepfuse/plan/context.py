@@ -17,9 +17,11 @@ from stepfuse.plan.lookalikes import Lookalikes, plan_like
 from stepfuse.plan.param_plan import ParamPlan, member_of, plan_param
 from stepfuse.plan.recipe import Recipe, Signature
 from stepfuse.plan.settings import Settings
+from stepfuse.tensors.inference import lasting_tensors
 from stepfuse.tensors.meta import Refusal, TensorMeta, meta_of
+from stepfuse.tensors.param_state import State
 from stepfuse.tensors.shards import Sharding, is_dtensor, is_flattened_shard, local, placed_like
-from stepfuse.tensors.state import State, borrow, fit, is_placed
+from stepfuse.tensors.state import borrow, fit, is_placed
 from stepfuse.update.update import Choices, Occasion, UpdateBuilder
 
 _STATE_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
@@ -37,15 +39,25 @@ class Circumstances(NamedTuple):
 class Context:
     """Makes plans, and keeps the last one of each parameter. Other circumstances get another context."""
 
-    def __init__(self, builder: UpdateBuilder, circumstances: Circumstances) -> None:
+    def __init__(self, builder: UpdateBuilder, circumstances: Circumstances, earlier: Context | None = None) -> None:
         self._builder, self.circumstances = builder, circumstances
         self._ends = list(accumulate(circumstances.sizes))
         self._recipes: WeakValueDictionary[Signature, Recipe] = WeakValueDictionary()
         # By position, and by its complement for a parameter without a gradient.
         self.plans: dict[int, ParamPlan] = {}
+        # The parameter and gradient that each position had under earlier circumstances.
+        self._earlier: dict[int, tuple[Any, ...]] = {}
+        if earlier:
+            self._earlier = earlier._earlier | {at: plan.recipe.signature[:2] for at, plan in earlier.plans.items()}
         lookalikes = {choices: Lookalikes() for choices in circumstances.choices}
         self._lookalikes = [lookalikes[choices] for choices in circumstances.choices]
+        # The positions whose memory has been found to be another's too.
+        self.tied: frozenset[int] = frozenset()
         self.is_differentiable = any(dict(choices).get("differentiable") for choices in lookalikes)
+
+    def tie(self, positions: set[int]) -> None:
+        self.plans = {key: plan for key, plan in self.plans.items() if plan.member.position not in positions}
+        self.tied |= positions
 
     def group_of(self, position: int) -> int:
         return bisect_right(self._ends, position)
@@ -61,7 +73,9 @@ class Context:
         is_wide = any(map(_needs_float64, scalars)) if scalars else torch.get_default_dtype() is torch.float64
         placed = tuple(self._placed(state, meta.device)) if state and not is_saved else ()
         mesh_id, chosen = id(sharding.mesh) if sharding else 0, choices[self.group_of(position)]
-        signature = Signature(meta, grad, sharding, mesh_id, is_wide, placed, chosen, occasion, is_traced)
+        signature = Signature(
+            meta, grad, sharding, mesh_id, is_wide, placed, chosen, occasion, is_traced, position in self.tied
+        )
         return self._recipes.get(signature) or self._recipes.setdefault(signature, Recipe(self._builder, signature))
 
     def _placed(self, state: Mapping[str, Any], device: torch.device) -> list[tuple[str, torch.dtype]]:
@@ -79,9 +93,10 @@ class Context:
             if is_dtensor(grad) != is_dtensor(param):
                 raise Refusal("only one of it and its gradient is a DTensor")
             return meta_of(local(placed_like(grad, param)) if is_dtensor(grad) else grad)
-        meta, last = meta_of(local(param)), self.plans.get(position)
-        if last and last.recipe.signature.param == meta and last.recipe.signature.grad:
-            return last.recipe.signature.grad
+        meta, plan = meta_of(local(param)), self.plans.get(position)
+        last_meta, last_grad = plan.recipe.signature[:2] if plan else self._earlier.get(position, (None, None))
+        if last_grad and last_meta == meta:
+            return last_grad
         return meta._replace(strides=meta.dense_strides(), is_lazy_view=False)
 
     def fitted_state(self, position: int, state: State, recipe: Recipe, settings: Settings) -> State:
@@ -92,9 +107,7 @@ class Context:
             """As in torch, state starts from the constructor's values and from the group's rate."""
             return (settings.values[self.group_of(position)] if key == "lr" else self._builder.fallbacks)[key]
 
-        if not torch.is_inference_mode_enabled():
-            return fit(state, recipe.state, initial)
-        with torch.inference_mode(False), torch.no_grad():
+        with lasting_tensors():
             return fit(state, recipe.state, initial)
 
     def plan(
@@ -102,7 +115,8 @@ class Context:
     ) -> tuple[ParamPlan | None, State]:
         """The plan, if the parameter has work, and the state that it is for. That is a new dict if it had to change."""
         group = self.group_of(position)
-        if grad is not None and not state and (model := self._lookalikes[group].find(param, grad)):
+        is_new = grad is not None and not state and position not in self.tied
+        if is_new and grad is not None and (model := self._lookalikes[group].find(param, grad)):
             recipe = model.recipe
             fitted = self.fitted_state(position, state, recipe, settings)
             plan = plan_like(model, member_of(recipe, group, position), param, fitted)
@@ -112,8 +126,11 @@ class Context:
             if not recipe.update.programs:
                 return None, state
             fitted = self.fitted_state(position, state, recipe, settings)
+            if not state and recipe.signature.param.kind is Tensor:  # under vmap, each of the batch needs its own
+                for key in fitted.keys() - self._builder.scalar_keys:
+                    fitted[key] = param.new_empty(fitted[key].shape, dtype=fitted[key].dtype).copy_(fitted[key])
             plan = plan_param(recipe, member_of(recipe, group, position), param, grad, fitted)
-            if grad is not None and not state:
+            if is_new and grad is not None:
                 self._lookalikes[group].add(plan, param, grad)
         if recipe.reduces and is_flattened_shard(param):
             raise Refusal("this step needs norms of whole tensors, which the original FSDP hides; use fully_shard")
@@ -125,5 +142,6 @@ class Context:
 
 def _needs_float64(scalar: Any) -> bool:
     if isinstance(scalar, Tensor):
-        return scalar.dtype is torch.float64
+        is_whole = not scalar.is_floating_point() and scalar.is_cpu and scalar.numel() == 1
+        return scalar.dtype is torch.float64 or (is_whole and int(scalar) >= COUNT_LIMIT)
     return isinstance(scalar, Real) and float(scalar) >= COUNT_LIMIT

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 
 import torch
 from torch import Tensor
@@ -38,10 +38,10 @@ def _key(param: Tensor) -> Hashable:
     return param.shape, param.dtype, torch.get_default_dtype()
 
 
-def plan_like(model: ParamPlan, member: Member, param: Tensor, state: Mapping[str, Tensor]) -> ParamPlan:
+def plan_like(model: ParamPlan, member: Member, param: Tensor, state: dict[str, Tensor]) -> ParamPlan:
     """`state` has just been allocated by the model's recipe, and so needs no checks."""
     addresses, bounds = [address_of(param)], checked_bounds(param, "the parameter")
-    for tensor in state.values():
+    for tensor in dict.values(state):
         addresses.append(start := address_of(tensor))
         bounds += pack_bounds(start, start + tensor.nbytes) if start else b""
     return ParamPlan(model.recipe, member, model.guard, None, len(state), tuple(addresses), bounds, *model[-2:])

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch._C import _is_tracing, _set_grad_enabled, is_grad_enabled
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from stepfuse.backends.runner import CountsFull, Number
@@ -20,9 +21,10 @@ from stepfuse.plan.exchange import Exchange
 from stepfuse.plan.param_plan import ParamPlan
 from stepfuse.plan.schedule import Bindings, Schedule
 from stepfuse.plan.settings import Settings, SettingsReader
+from stepfuse.tensors.inference import lasting_tensors
 from stepfuse.tensors.meta import Refusal
+from stepfuse.tensors.param_state import State
 from stepfuse.tensors.shards import is_dtensor
-from stepfuse.tensors.state import State
 from stepfuse.update.update import Occasion, UpdateBuilder, Variant
 
 _HAS_DISTRIBUTED = torch.distributed.is_available()
@@ -47,8 +49,8 @@ class Selection(NamedTuple):
         for grad in self.grads:
             if grad is None:
                 present = [grad is not None for grad in self.grads]
-                lists: Any = (list(compress(each, present)) for each in self[1:5])
-                return self._make((self.groups, *lists, self.keep, self.label))
+                lists: Any = [list(compress(each, present)) for each in self[1:5]]
+                return self._replace(positions=lists[0], params=lists[1], grads=lists[2], states=lists[3])
         return self
 
     def refused(self, index: int | None, cause: str) -> ValueError:
@@ -74,11 +76,12 @@ class Planner:
         self._exchange: tuple[Context, Exchange] | None = None
 
     def context(self, settings: Settings, occasion: Occasion = STEP) -> Context:
-        circumstances = settings.choices, settings.sizes, occasion, is_in_torch_dispatch_mode() or _is_tracing()
+        is_traced = is_in_torch_dispatch_mode() or _is_tracing() or forward_ad._current_level >= 0
+        circumstances = settings.choices, settings.sizes, occasion, is_traced
         context = self._context
         if circumstances != context.circumstances:
             self._schedules, self._exchange = {}, None
-            context = self._context = Context(self.builder, Circumstances(*circumstances))
+            context = self._context = Context(self.builder, Circumstances(*circumstances), context)
         return context
 
     @property
@@ -121,8 +124,7 @@ class Planner:
         self, context: Context, last: Schedule | None, settings: Settings, selection: Selection
     ) -> tuple[Schedule, Bindings, dict[int, State]]:
         """A bound schedule, and the states that are new. It tries the last schedule, then the last plans."""
-        _, positions, params, grads, states, _, _ = selection
-        keys: Any = positions
+        _, keys, params, grads, states, _, _ = selection
         if settings.visits_idle:
             keys = [key if grad is not None else ~key for key, grad in zip(keys, grads, strict=True)]
         lists: Lists = params, grads, states
@@ -132,27 +134,22 @@ class Planner:
 
         plans: list[ParamPlan | None] = list(map(context.plans.get, keys))
         changed: dict[int, State] = {}
-        for checks_each in (True,) if is_same else (False, True):
-            for index, plan in enumerate(plans) if checks_each or not all(plans) else ():
-                if plan is None or (checks_each and Checklist([plan], [index]).fetch(lists) is None):
-                    try:
-                        plans[index], state = context.plan(
-                            positions[index], params[index], grads[index], states[index], settings
-                        )
-                    except Refusal as refusal:
-                        if grads[index] is not None or context.circumstances.occasion.action != "step":
-                            raise Refusal(refusal.cause, index) from None
-                        # An idle parameter may be in any condition, such as offloaded. The next step looks again.
-                        plans[index], state, keys = None, states[index], None
-                    if state is not states[index]:
-                        changed[index] = state
+        for is_careful in (True,) if is_same else (False, True):
+            wanting = [
+                index
+                for index, plan in (enumerate(plans) if is_careful or not all(plans) else ())
+                if plan is None or (is_careful and Checklist([plan], [index]).fetch(lists) is None)
+            ]
+            is_complete = _plan(context, settings, selection, wanting, plans, changed)
             if changed:
                 lists = params, grads, [changed.get(index, state) for index, state in enumerate(states)]
-            schedule = Schedule(keys, plans, self._exchange_for(context, settings, selection, plans))
-            if schedule.turns and len(set(map(id, params))) < len(params):
-                first = {id(param): index for index, param in reversed(list(enumerate(params)))}
-                raise Refusal("it is listed twice", next(at for at, p in enumerate(params) if first[id(p)] != at))
-            if (bindings := schedule.bind(lists, settings.values)) is not None:
+            exchange = self._exchange_for(context, settings, selection, plans)
+            schedule = Schedule(keys if is_complete else None, plans, exchange)
+            if schedule.turns and (newly_tied := _tied(selection, schedule) - context.tied):
+                if is_careful:  # before that, a plan's memory may have passed to another tensor
+                    context.tie(newly_tied)
+                    return self._bind(context, None, settings, selection)
+            elif (bindings := schedule.bind(lists, settings.values)) is not None:
                 return schedule, bindings, changed
         raise RuntimeError("the parameters or their state changed while a step was checking them")
 
@@ -179,9 +176,41 @@ class Planner:
         return exchange
 
 
+def _plan(
+    context: Context,
+    settings: Settings,
+    selection: Selection,
+    indices: list[int],
+    plans: list[ParamPlan | None],
+    changed: dict[int, State],
+) -> bool:
+    """Put new plans into `plans` and new states into `changed`. Returns whether none had to be left out."""
+    _, positions, params, grads, states, _, _ = selection
+    is_complete = True
+    for at in indices:
+        try:
+            plans[at], state = context.plan(positions[at], params[at], grads[at], states[at], settings)
+            if state is not states[at]:
+                changed[at] = state
+        except Refusal as refusal:
+            if grads[at] is not None or context.circumstances.occasion.action != "step":
+                raise Refusal(refusal.cause, at) from None
+            plans[at], is_complete = None, False  # an idle parameter may be in any condition, such as offloaded
+    return is_complete
+
+
+def _tied(selection: Selection, schedule: Schedule) -> set[int]:
+    """The positions of the parameters that take turns."""
+    firsts: dict[int, int] = {}
+    for at in sorted(schedule.turns):
+        if firsts.setdefault(id(selection.params[at]), at) != at:
+            raise Refusal("it is listed twice", at)
+    return {selection.positions[at] for at in schedule.turns}
+
+
 def _widen_counts(states: Sequence[State], keys: Sequence[str]) -> None:
     for state in states:
         for key in keys:
             if isinstance(count := state.get(key), Tensor) and count.is_cpu and count.item() >= COUNT_LIMIT:
-                with torch.inference_mode(False):
+                with lasting_tensors():
                     state[key] = count.double()

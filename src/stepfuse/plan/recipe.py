@@ -44,6 +44,7 @@ class Signature(NamedTuple):
     choices: Choices
     occasion: Occasion
     is_traced: bool
+    is_tied: bool
 
 
 class Recipe:
@@ -105,7 +106,7 @@ class Recipe:
         return "torch's operations are being traced" if self.signature.is_traced else None
 
     def _build(self, builder: UpdateBuilder) -> Update:
-        param, grad, sharding, _, has_wide_scalars, placed, choices, occasion, _ = self.signature
+        param, grad, sharding, _, has_wide_scalars, placed, choices, occasion, _, is_tied = self.signature
         # Blocks must not depend on how a tensor is split, or a checkpoint could not be split another way.
         has_whole_rows = not sharding or all(dim in (None, 0) for dim in sharding.split_dims)
         is_wide = math.prod(self.whole_shape[1:]) >= SHORTEST_CODED_ROW
@@ -118,6 +119,7 @@ class Recipe:
             is_wide and has_whole_rows and not self.is_differentiable,
             occasion,
             placed,
+            is_tied,
         )
         programs = builder.build(choices, variant).programs.values()
         if grad and grad.strides is None and not any(each.sparse for each in programs):

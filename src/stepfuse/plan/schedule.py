@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
+from graphlib import TopologicalSorter
 from operator import attrgetter
 from struct import iter_unpack
 from typing import Any
@@ -28,14 +29,16 @@ class Schedule:
         present = list(filter(None, plans))
         self.turns = {} if are_apart(map(_bounds_of, present)) else _turns(plans)
         if len(present) == len(plans) and not self.turns and len({plan.recipe.batch_key for plan in present}) == 1:
-            self.batches = [Batch(present, None, 0)]
+            self.batches = [Batch(present, None, -1)]
         else:
             alike: dict[tuple[int, Hashable], dict[int, ParamPlan]] = defaultdict(dict)
             for at, plan in enumerate(plans):
                 if plan:
-                    alike[self.turns.get(at, 0), plan.recipe.batch_key][at] = plan
+                    alike[self.turns.get(at, -1), plan.recipe.batch_key][at] = plan
             in_turn = sorted(alike.items(), key=lambda pair: pair[0][0])
             self.batches = [Batch(list(some.values()), list(some), turn) for (turn, _), some in in_turn]
+
+        self._names_in_turns = _in_order([each for each in self.batches if each.takes_turns]) if self.turns else ()
 
         # The stages that run ahead of all writes by their time, and the epoch of each total over all tensors.
         self._reading: dict[Time, list[tuple[Batch, Runner, range]]] = {time: [] for time in exchange.times}
@@ -85,8 +88,23 @@ class Schedule:
         return shared
 
     def write(self, bindings: Bindings, shared: Mapping[str, Number]) -> None:
+        for name in self._names_in_turns:
+            for batch, binding in bindings:
+                if batch.takes_turns:
+                    batch.write(binding, shared, name)
         for batch, binding in bindings:
-            batch.write(binding, shared)
+            if not batch.takes_turns:
+                batch.write(binding, shared)
+
+
+def _in_order(batches: Sequence[Batch]) -> list[str]:
+    """The names of their programs, in an order that agrees with each one's."""
+    order: TopologicalSorter[str] = TopologicalSorter()
+    for batch in batches:
+        names = list(batch.recipe.update.programs)
+        for at, name in enumerate(names):
+            order.add(name, *names[:at])
+    return list(order.static_order())
 
 
 def _turns(plans: Sequence[ParamPlan | None]) -> dict[int, int]:
@@ -103,4 +121,5 @@ def _turns(plans: Sequence[ParamPlan | None]) -> dict[int, int]:
         turns[at] = max(map(taken.__getitem__, clusters))
         for each in clusters:
             taken[each] = turns[at] + 1
-    return turns
+    users = Counter(each for clusters in clusters_of.values() for each in set(clusters))
+    return {at: turn for at, turn in turns.items() if any(users[each] > 1 for each in clusters_of[at])}

@@ -10,28 +10,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses import FakeTensor
 
 from stepfuse.graph.rule import Count
 from stepfuse.storage.conversion import decoded, encoded
 from stepfuse.storage.formats import CODES, SCALES, Blocks
 from stepfuse.tensors.memory import checked_bounds
 from stepfuse.tensors.meta import Refusal, is_plain
-from stepfuse.tensors.shards import Sharding, is_dtensor, local
+from stepfuse.tensors.param_state import ParamState, State, settled
+from stepfuse.tensors.shards import is_dtensor, local
 from stepfuse.tensors.specs import StateSpec, TensorSpec
-
-State = dict[str, Any]
-
-
-class CodedState(State):
-    """A state with 8-bit entries. Asking for one by torch's key decodes it, and the next step encodes it again."""
-
-    def __missing__(self, name: str) -> Tensor:
-        if not (isinstance(name, str) and name + CODES in self):
-            raise KeyError(name)
-        codes, scales = self[name + CODES], self[name + SCALES]
-        exact = decoded(Blocks(name, codes.dtype), [local(codes), local(scales)])
-        sharding = Sharding.of(codes)
-        return self.setdefault(name, sharding.wrap(exact) if sharding else exact)
 
 
 def holds(state: Mapping[str, Any], name: str) -> bool:
@@ -52,15 +40,16 @@ def fit(state: State, spec: StateSpec, initials: Callable[[str], Any]) -> State:
     `initials` gives the values of the hyperparameters that state may start from.
     """
     if not state:
-        fresh = CodedState() if spec.is_coded else {}
+        fresh: State = {}
         for name, tensors in spec.tensors.items():
             if (number := spec.entries[name].kind.initial) == 0:
                 for each in tensors:
                     fresh[each.key] = each.full(number)
             else:
                 fresh |= _initial(name, spec, initials)
-        return fresh or state
-    usable = {name for name in spec.entries if holds(state, name) and not _is_outgrown(state, name, spec)}
+        return _presented(fresh, spec) or state
+    original, state = state, settled(state)
+    usable = {name for name in spec.entries if holds(state, name) and not _is_useless(state, name, spec)}
     declared = [name for name, entry in spec.entries.items() if entry.is_declared]
     if usable.intersection(declared):
         for name in declared:
@@ -73,11 +62,13 @@ def fit(state: State, spec: StateSpec, initials: Callable[[str], Any]) -> State:
             changed[name] = _initial(name, spec, initials, 1.0 if is_used else None)
         elif not _fits(state, name, spec):
             changed[name] = _converted(state, name, spec)
-    return _replaced(state, changed, spec) if changed or any(key in state for key in spec.obsolete) else state
+    is_same = not changed and len(state) == len(original) and state.keys().isdisjoint(spec.obsolete)
+    return original if is_same else _presented(_replaced(state, changed, spec), spec)
 
 
 def copy_of(saved: State, spec: StateSpec) -> State:
     """A checkpoint's state in the formats of `spec`. What it lacks is left to the next step."""
+    saved = settled(saved)
     for key in (name + CODES for name in spec.entries):
         if isinstance(codes := saved.get(key), Tensor) and codes.is_floating_point():
             raise Refusal(f"state {key!r} has dtype {codes.dtype}; a torch optimizer that loads 8-bit state ruins it")
@@ -89,7 +80,10 @@ def copy_of(saved: State, spec: StateSpec) -> State:
     }
     rest = _replaced(saved, {name: {} for name in changed}, spec)
     rest = torch.utils._pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), rest) if rest else rest
-    return _replaced(rest, changed, spec)
+    loaded = _replaced(rest, changed, spec)
+    for name in (name for name, entry in spec.entries.items() if entry.dates and name in loaded):
+        loaded[name].masked_fill_(loaded[name] == 0, spec.entries[name].kind.initial)  # see `is_first`
+    return _presented(loaded, spec)
 
 
 def borrow(state: State, spec: StateSpec) -> State:
@@ -98,7 +92,7 @@ def borrow(state: State, spec: StateSpec) -> State:
     for name, (wanted,) in spec.tensors.items():
         tensor = state.get(name)
         if tensor is None and name in state and spec.entries[name].kind.optional:
-            filled |= _initial(name, spec, float, 0.0)
+            filled |= _initial(name, spec, lambda _: 0.0)
         elif not isinstance(tensor, Tensor) or tensor.layout is not torch.strided:
             raise Refusal(f"state {name!r} must be a dense tensor, not {tensor!r:.40}")
         elif local(tensor).shape != wanted.shape and (wanted.shape or tensor.numel() != 1):
@@ -111,13 +105,14 @@ def borrow(state: State, spec: StateSpec) -> State:
 def _replaced(state: State, changed: Mapping[str, State], spec: StateSpec) -> State:
     gone = {*spec.obsolete, *(name + suffix for name in changed for suffix in ("", CODES, SCALES))}
     kept = {key: value for key, value in state.items() if key not in gone}
-    kept |= {key: part for parts in changed.values() for key, part in parts.items()}
-    return CodedState(kept) if spec.is_coded else kept
+    return kept | {key: part for parts in changed.values() for key, part in parts.items()}
+
+
+def _presented(state: State, spec: StateSpec) -> State:
+    return ParamState(state, spec.unlisted) if spec.is_coded or spec.unlisted else state
 
 
 def _fits(state: State, name: str, spec: StateSpec) -> bool:
-    if isinstance(spec.entries[name].format, Blocks) and isinstance(state.get(name), Tensor):
-        return False  # a value that was set by hand overrides the codes
     return all(_can_stay(state.get(wanted.key), wanted, spec) for wanted in spec.tensors[name])
 
 
@@ -126,6 +121,11 @@ def _can_stay(value: Any, wanted: TensorSpec, spec: StateSpec) -> bool:
         return False
     has_its_dtype = value.dtype is wanted.dtype or not wanted.shape
     return wanted.describes(local(value)) or (has_its_dtype and is_placed(value, wanted.device))
+
+
+def _is_useless(state: Mapping[str, Any], name: str, spec: StateSpec) -> bool:
+    """A trace with fake tensors leaves state that holds no values."""
+    return (isinstance(state.get(name), FakeTensor) and not spec.takes_subclasses) or _is_outgrown(state, name, spec)
 
 
 def _is_outgrown(state: Mapping[str, Any], name: str, spec: StateSpec) -> bool:
@@ -165,7 +165,7 @@ def _initial(name: str, spec: StateSpec, initials: Callable[[str], Any], number:
 
 def _converted(state: Mapping[str, Any], name: str, spec: StateSpec) -> State:
     entry, (wanted, *_), value = spec.entries[name], spec.tensors[name], state.get(name)
-    if name + CODES in state and not isinstance(value, Tensor):
+    if name + CODES in state:
         saved = Blocks.of(name, entry.kind)
         specs = list(map(spec.spec_of, saved.slots))
         parts = [_local_copy(state.get(each.key), each) for each in specs]

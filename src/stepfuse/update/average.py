@@ -31,12 +31,20 @@ class Average:
     def seed(self) -> dict[Node, Node]:
         return self._stores(self._weight, cast(_SEEDED, torch.float64))
 
+    def _filled(self) -> Value:
+        """Code that resets or grows all of the state fills the average with zeros. Those start again too."""
+        old = self._value.decode()
+        return old + self._weight * (old == where(self._hp.ema_decay < 1, 0.0, math.nan))
+
+    def ahead_of_a_change(self) -> dict[Node, Node]:
+        """For a program that changes the weight before `move_to`: a true zero must not then look like a gap."""
+        filled = self._filled()
+        return {self._value.slots[0]: (filled + (filled == 0) * torch.finfo(self._value.dtype).tiny).node}
+
     def move_to(self, end: Value) -> dict[Node, Node]:
-        t, old = floor(self.start.count) + 1, self._value.decode()
+        t = floor(self.start.count) + 1
         decay = minimum(self._hp.ema_decay, (1 + t) / (10 + t)) if self._hp.ema_warmup else self._hp.ema_decay
-        # Code that resets or grows all of the state fills the average with zeros. Those start again too.
-        filled = old + self._weight * (old == where(decay < 1, 0.0, math.nan))
-        new = lerp(where(self.start.is_past, filled, self._weight), end, 1 - decay)
+        new = lerp(where(self.start.is_past, self._filled(), self._weight), end, 1 - decay)
         return self._stores(new, self.start.counted(t))
 
     def _stores(self, value: Value, count: Value) -> dict[Node, Node]:

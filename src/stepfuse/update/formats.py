@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from stepfuse.graph.nodes import COUNT_LIMIT, PARAM, Level, Node, node
 from stepfuse.graph.rule import STARTED, Count, FromWeight, PerGroup, Rule, Signed, State
 from stepfuse.graph.tracing import level_of
 from stepfuse.graph.values import Value, bitcast, cast
-from stepfuse.graph.vocabulary import shared, where
+from stepfuse.graph.vocabulary import is_first, shared, where
 from stepfuse.storage.choice import state_dtype, state_format, weight_format, working_dtype
 from stepfuse.storage.formats import Nearest, Plain
 from stepfuse.storage.rounding import Noise
@@ -65,6 +66,8 @@ class Formats:
             return Value(node("number", (), float64, Level.TENSOR, (name, None)))
         if isinstance(kind.initial, str) and not self._borrows_state:
             self._rule.check_initial(name, self._choices)
+        if name == self._count and any(each.initial == "lr" for each in self._rule.state.values()):
+            kind = replace(kind, initial=-0.0)
         stored = self.entries.setdefault(name, Entry(self._format_of(name, kind), kind, kind.optional, True)).format
         value = cast(stored.decode(), float64 if stored.level is Level.TENSOR else self._grad.node.dtype)
         if isinstance(kind, Count):
@@ -75,7 +78,7 @@ class Formats:
             return where(start.is_past, value, self.weight.decode())
         if kind.initial == "lr" and self._count and self._is_step and not self._borrows_state:
             # State may be allocated before a scheduler sets the first step's rate.
-            return where(self.load(self._count) == 1, self._hp.lr, value)
+            return where(is_first(self.load(self._count)), self._hp.lr, value)
         return value
 
     def finish(self, weight: Value, assigned: Mapping[str, Value]) -> None:

@@ -110,15 +110,16 @@ def _build(rule: Rule, pairs: Choices, variant: Variant) -> Update:
     for name, start in formats.starts.items():
         if (target := entries[name].format.slots[0]) not in formats.stores:
             programs[f"start {name}"] = beside({target: cast(old, target.dtype).node}, start.is_now)
-    # The average moves even where the step does not go: outside a sparse gradient's rows, and without a gradient.
+    # The average moves even where the step does not go: outside a sparse gradient's rows, without a gradient,
+    # and under the steps of parameters on the same memory.
     if average is None:
         programs["step"] = step(formats.stores)
-    elif has_grad and not sparse:
+    elif has_grad and not (sparse or variant.is_tied):
         programs["step"] = step(formats.stores | average.move_to(new))
     else:
-        programs |= (
-            {"seed": beside(average.seed(), average.start.is_now), "step": step(formats.stores)} if sparse else {}
-        )
+        if has_grad:
+            programs["seed"] = beside(average.seed(), average.start.is_now)
+            programs["step"] = step(formats.stores | average.ahead_of_a_change())
         programs["follow"] = beside(average.move_to(old), average.start.is_past)
     group_stores = {
         name: value if verdict is None else where(verdict, Value(value), formats.load(name)).node

@@ -38,6 +38,8 @@ class Variant(NamedTuple):
     occasion: Occasion = Occasion()
     # The state tensors that the user has placed, and that therefore keep their dtype.
     placed: tuple[tuple[str, torch.dtype], ...] = ()
+    # Another parameter lies on its memory. Programs of one name then run for all of them before the next.
+    is_tied: bool = False
 
 
 class Entry(NamedTuple):

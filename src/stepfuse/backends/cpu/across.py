@@ -90,8 +90,8 @@ class AcrossPrinter(CpuPrinter):
             self.start_reductions(reaching(stage, Level.ROW))
             with self.loop("column", None if stage.domain is Level.ROW else "width"):
                 compute(stage.sweep_roots)
-                for target, value in stage.stores.items():
-                    self.scatter(target, self.pointer_name(target), self.name(value))
+                for target, new in stage.stores.items():
+                    self.scatter(target, self.pointer_name(target), self.name(new))
                 for each in stage.reductions:
                     self.accumulate(each, f"{self.name(each)}_kept, column * {LANES}, {LANES}")
             self.write_sums(reaching(stage, Level.ROW))

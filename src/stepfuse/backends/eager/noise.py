@@ -16,6 +16,7 @@ from stepfuse.graph.values import cast
 from stepfuse.graph.vocabulary import position
 from stepfuse.storage.fragments import CALLS
 from stepfuse.storage.rounding import drawn, mix
+from stepfuse.tensors.inference import lasting_tensors
 
 _BITS = 18
 _PERIOD = 1 << _BITS
@@ -51,7 +52,7 @@ def entries(places: Tensor) -> Tensor:
 @cache
 def _table(device: torch.device) -> Tensor:
     """Two periods, so that one from any start is a view."""
-    with torch.inference_mode(False):
+    with lasting_tensors():
         return entries(torch.arange(_PERIOD, dtype=int32, device=device)).repeat(2)
 
 

@@ -18,6 +18,7 @@ from stepfuse.backends.eager.prologue import Prologue, dependents, inputs_of, in
 from stepfuse.graph.nodes import GRAD, PARAM, Level, Node, walk
 from stepfuse.graph.stages import Program, is_sweep_input
 from stepfuse.graph.values import constant
+from stepfuse.tensors.inference import lasting_tensors
 
 _ALWAYS, _HOST = constant(True, torch.bool), torch.device("cpu")
 
@@ -98,7 +99,7 @@ class Sweep:
         self.tensor_scalars = [(at, each.dtype) for at, each in enumerate(scalars) if not is_number(each)]
         wrapped = [(at, each) for at, (each, as_tensor) in enumerate(self.listing.scalars) if as_tensor]
         self._wrapped = [(at, each.dtype) for at, each in wrapped if each.op != "const"]
-        with torch.inference_mode(False):
+        with lasting_tensors():
             self._constants = [(at, host_scalar(each.attr, each.dtype)) for at, each in wrapped if each.op == "const"]
 
     def _root(self, target: Node, original: Node, value: Node, read: set[Node]) -> Node:
