@@ -137,20 +137,6 @@ def test_a_table_may_be_pruned_and_grown(change, keys, options):
         assert (ours.state[param]["ema"] - wide(param)).abs().max() < 0.25  # it lags by less than two steps
 
 
-@pytest.mark.parametrize("options", [{}, {"ema_decay": 0.5, "state_dtype": "int8"}], ids=str)
-@pytest.mark.parametrize("change", ["prune", "grow"])
-@only("SGD", "Lion", "AdamW")
-def test_a_loop_may_take_all_but_the_step_for_a_table(case, options, change):
-    optimizer = case.make(make_params([(4, 32)], torch.bfloat16), **options)
-    step_all(optimizer, steps=2)
-    (state,), (saved,) = optimizer.state.values(), optimizer.state_dict()["state"].values()
-    param = resize(optimizer, RESIZES[change], [key for key in state if key != "step"])
-    step(optimizer)
-    counts = {key for key, value in saved.items() if torch.is_tensor(value) and not value.dim()}
-    assert counts and {state[key].item() for key in counts} == {3}
-    assert optimizer.state[param] is state and len(copy.deepcopy(state)) == len(state)
-
-
 RESETS = {
     "None": lambda optimizer, state: state.update(momentum_buffer=None),
     "pop": lambda optimizer, state: state.pop("momentum_buffer", None),

@@ -189,8 +189,14 @@ class Optimizer(torch.optim.Optimizer):
             groups = [to_saved(group_state.as_floats(self.rule, group)) for group in saved["param_groups"]]
             return checkpoint.portable(saved | {"param_groups": groups}, self.rule)
 
-        with self.register_state_dict_post_hook(portable, prepend=True):
+        # Ahead of the user's hooks, and under a fixed key, so that interrupts cannot pile it up.
+        hooks = self._optimizer_state_dict_post_hooks
+        try:
+            hooks[-1] = portable
+            hooks.move_to_end(-1, last=False)
             return super().state_dict()
+        finally:
+            hooks.pop(-1, None)
 
     @only_with_rule
     def load_state_dict(self, state_dict: StateDict) -> None:

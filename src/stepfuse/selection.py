@@ -15,7 +15,7 @@ from torch import Tensor
 from stepfuse.backends.choice import backend_for
 from stepfuse.backends.cpu.gradient_scan import gradient_scan
 from stepfuse.plan.planner import Selection
-from stepfuse.tensors.param_state import ParamState, State, replace_state
+from stepfuse.tensors.param_state import CodedState, State, replace_state
 
 Groups = Sequence[Mapping[str, Any]]
 
@@ -50,9 +50,8 @@ def label_at(groups: Groups, position: int) -> str:
 
 def _keep(states: Any, selection: Selection, index: int, new: State) -> None:
     state = states.setdefault(param := selection.params[index], {})
-    if isinstance(new, ParamState) and type(state) in (dict, ParamState):
-        state = states[param] = state if isinstance(state, ParamState) else ParamState(state)
-        state.unlisted = new.unlisted
+    if isinstance(new, CodedState) and type(state) is dict:
+        state = states[param] = CodedState(state)
     replace_state(state, new)
 
 

@@ -41,7 +41,7 @@ def _key(param: Tensor) -> Hashable:
 def plan_like(model: ParamPlan, member: Member, param: Tensor, state: dict[str, Tensor]) -> ParamPlan:
     """`state` has just been allocated by the model's recipe, and so needs no checks."""
     addresses, bounds = [address_of(param)], checked_bounds(param, "the parameter")
-    for tensor in dict.values(state):
+    for tensor in state.values():
         addresses.append(start := address_of(tensor))
         bounds += pack_bounds(start, start + tensor.nbytes) if start else b""
     return ParamPlan(model.recipe, member, model.guard, None, len(state), tuple(addresses), bounds, *model[-2:])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -17,34 +17,8 @@ State = dict[str, Any]
 _ABSENT: Any = object()
 
 
-class ParamState(State):
-    """The state of a parameter that has 8-bit entries or counts of ours. Any other has a plain dict.
-
-    Asking for an 8-bit entry by torch's key decodes it, and the next step takes over any change. Loops skip the
-    `unlisted` counts, since they take every key but "step" for a tensor to prune or grow.
-    """
-
-    def __init__(self, entries: Any = (), unlisted: frozenset[str] = frozenset()) -> None:
-        super().__init__(entries)
-        self.unlisted = unlisted
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return ParamState, (all_of(self), self.unlisted)
-
-    def _listed(self) -> State:
-        return {key: value for key, value in super().items() if key not in self.unlisted}
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._listed())
-
-    def keys(self) -> Any:
-        return self._listed().keys()
-
-    def values(self) -> Any:
-        return self._listed().values()
-
-    def items(self) -> Any:
-        return self._listed().items()
+class CodedState(State):
+    """A state with 8-bit entries. Asking for one by torch's key decodes it, and the next step takes over any change."""
 
     def __missing__(self, name: str) -> Tensor:
         if f"{name}{CODES}" not in self:
@@ -64,14 +38,9 @@ class ParamState(State):
         self.pop(name)
 
 
-def all_of(state: Mapping[str, Any]) -> State:
-    """As a plain dict, with nothing left out."""
-    return dict(dict.items(state)) if isinstance(state, ParamState) else dict(state)
-
-
 def settled(state: Mapping[str, Any]) -> State:
-    """`all_of`, with each 8-bit entry in one form: its codes, unless its own key has been set to something else."""
-    entries = all_of(state)
+    """A plain copy, with each 8-bit entry in one form: its codes, unless its own key has been set to something else."""
+    entries = dict(state)
     for name in [name for name in entries if f"{name}{CODES}" in entries]:
         value = entries[name]
         if value is None or (isinstance(value, Tensor) and not _is_decoded(value, entries, name)):
@@ -96,7 +65,7 @@ def _is_decoded(value: Tensor, state: Mapping[str, Any], name: str) -> bool:
 
 def replace_state(state: State, new: State) -> None:
     """In place, since a caller may hold the dict, and in an order that an interrupt cannot lose state to."""
-    dict.update(state, dict.items(new))
+    state.update(new)
     if len(state) > len(new):
-        for key in dict.keys(state) - dict.keys(new):
+        for key in state.keys() - new.keys():
             dict.pop(state, key)

@@ -75,8 +75,6 @@ class StateSpec:
         self.obsolete, self.takes_subclasses = update.obsolete, takes_subclasses
         self.param, self._sharding, self._strides, self._scalar_device = param, sharding, strides, scalar_device
         self.is_coded = any(isinstance(entry.format, Blocks) for entry in self.entries.values())
-        added = {name: entry.format for name, entry in self.entries.items() if not entry.is_declared}
-        self.unlisted = frozenset(name for name, stored in added.items() if stored.level is Level.TENSOR)
         self.tensors = {name: tuple(map(self.spec_of, entry.format.slots)) for name, entry in self.entries.items()}
 
     def spec_of(self, stored: Node) -> TensorSpec:

@@ -17,7 +17,7 @@ from stepfuse.storage.conversion import decoded, encoded
 from stepfuse.storage.formats import CODES, SCALES, Blocks
 from stepfuse.tensors.memory import checked_bounds
 from stepfuse.tensors.meta import Refusal, is_plain
-from stepfuse.tensors.param_state import ParamState, State, settled
+from stepfuse.tensors.param_state import CodedState, State, settled
 from stepfuse.tensors.shards import is_dtensor, local
 from stepfuse.tensors.specs import StateSpec, TensorSpec
 
@@ -109,7 +109,7 @@ def _replaced(state: State, changed: Mapping[str, State], spec: StateSpec) -> St
 
 
 def _presented(state: State, spec: StateSpec) -> State:
-    return ParamState(state, spec.unlisted) if spec.is_coded or spec.unlisted else state
+    return CodedState(state) if spec.is_coded else state
 
 
 def _fits(state: State, name: str, spec: StateSpec) -> bool:

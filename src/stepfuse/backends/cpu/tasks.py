@@ -46,8 +46,9 @@ def chunk_count(program: Program, geometry: Geometry, batch_size: int) -> int:
 
 @cache
 def _values_kept(program: Program) -> tuple[int, int, int]:
+    reaches = [each.level for each in program.reductions]
     hoisted = max(len(column_inputs(stage)) for stage in program.stages)
-    return hoisted, *(sum(each.level is level for each in program.reductions) for level in (Level.TENSOR, Level.COLUMN))  # type: ignore[return-value]
+    return hoisted, reaches.count(Level.TENSOR), reaches.count(Level.COLUMN)
 
 
 def partials_size(program: Program, geometry: Geometry, chunks: int, across: bool) -> tuple[int, int]:
