@@ -16,11 +16,11 @@ demo: .venv/ready
 
 bench: .venv/ready
 	$(BIN)/pip install -q -r benchmarks/requirements.txt
-	$(BIN)/python benchmarks/compare.py --suite rules libraries sparse update precision matrices
+	$(BIN)/python benchmarks/compare.py --suite rules libraries modern sparse update precision matrices
 
 # These two install nothing: they run from the source tree, with the machine's own torch and Triton.
 gpu-test:
-	$(PYTHON) -m pytest -q -m gpu $(foreach name,frameworks options sequences timm trainer,--ignore tests/test_$(name).py)
+	$(PYTHON) -m pytest -q -m gpu $(foreach name,authors frameworks options sequences timm trainer,--ignore tests/test_$(name).py)
 
 gpu-bench:
 	PYTHONPATH=src $(PYTHON) -m stepfuse bench --device cuda --suite rules sparse update precision matrices

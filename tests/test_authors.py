@@ -152,6 +152,24 @@ def test_the_signature_is_the_authors(name):
     assert ours[:-1] == theirs
 
 
+def test_timms_adopt_resumes_with_its_settings():
+    ours, theirs = Run(stepfuse.ADOPT, {"lr": 0.01}), Run(adopt, {"lr": 0.01, "decouple": True, "clip_exp": 0.1})
+    theirs.train(range(3))
+    ours.model.load_state_dict(theirs.model.state_dict())
+    ours.optimizer.load_state_dict(theirs.optimizer.state_dict())
+    for run in (ours, theirs):
+        run.train(range(3, 6))
+    ours.check_against(theirs)
+
+
+@pytest.mark.parametrize("name", ["AdEMAMix", "Adan", "StableAdamW", "CAME"])
+def test_checkpoints_that_would_be_misread_are_refused(name):
+    ours, theirs = Run(getattr(stepfuse, name), {"lr": 0.01}), Run(AUTHORS[name], {"lr": 0.01})
+    theirs.train(range(2))
+    with refused(ours.optimizer, ValueError, "parameter 0 of group 0"):
+        ours.optimizer.load_state_dict(theirs.optimizer.state_dict())
+
+
 def test_a_sliced_prodigy_is_refused():
     params = make_params()
     with pytest.raises(ValueError, match=r"slice_p.*state_dtype"):

@@ -9,6 +9,7 @@ import weakref
 import pytest
 import torch
 
+import stepfuse
 from stepfuse import functional
 
 from catalogue import CASES, every_case, over, torch_cases
@@ -98,6 +99,36 @@ def test_signatures_are_torchs(case):
     theirs = inspect.signature(getattr(importlib.import_module(f"torch.optim.{module}"), name)).parameters.values()
     ours = list(inspect.signature(getattr(functional, name)).parameters.values())
     assert [(p.name, p.kind, p.default) for p in ours[: len(theirs)]] == [(p.name, p.kind, p.default) for p in theirs]
+
+
+def test_apply_rule_takes_options_and_actions():
+    options = {"max_grad_norm": 0.5, "ema_decay": 0.5, "caution": True}
+    optimizer = stepfuse.AdamWScheduleFree(params := make_params(dtype=torch.bfloat16), **options)
+    weights, states, settings = clones(params), [{}, {}, {}], dict(optimizer.defaults)
+    for grads in (None, [None, None, torch.randn_like(params[2])], None):
+        functional.apply_rule(optimizer.rule, weights, step(optimizer, grads), states, settings)
+    optimizer.eval()
+    functional.apply_rule(optimizer.rule, weights, [None] * 3, states, settings, action="eval")
+    assert_identical([weights, states], [params, [optimizer.state[param] for param in params]])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"rule": stepfuse.Lion}, "rule must be made with ops.rule"),
+        ({"action": "eval"}, "action must be one of step, not 'eval'"),
+        ({"states": [{}]}, "2 gradients and 1 states"),
+        ({"states": [{}] * 2}, "a state dict of its own"),
+        ({"grads": [torch.ones(2), torch.ones(3)]}, r"params\[1\]: its shape"),
+        ({"settings": {"lr": 0.1}}, "hp.betas is not among"),
+    ],
+)
+def test_apply_rule_refuses_bad_arguments(change, message):
+    params, settings = [torch.ones(2), torch.ones(2)], {"lr": 0.1, "betas": (0.9, 0.9), "weight_decay": 0}
+    good = dict(rule=stepfuse.Lion.rule, params=params, grads=random_grads(params), states=[{}, {}], settings=settings)
+    with pytest.raises((TypeError, ValueError), match=message):
+        functional.apply_rule(**good | change)
+    assert_identical([params, good["states"]], [[torch.ones(2)] * 2, [{}, {}]])
 
 
 def adam_state(params):

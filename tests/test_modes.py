@@ -47,6 +47,23 @@ def test_eval_gives_the_average_and_train_undoes_it_exactly(dtype, options, devi
         assert_identical(snapshot(optimizer), before)
 
 
+def test_any_layout_returns_exactly():
+    tensors = [
+        torch.randn(()),
+        torch.randn(0, 3),
+        torch.randn(4, 3).t(),
+        torch.randn(4, 6)[:, ::2],
+        torch.randn(4)[::4],
+    ]
+    optimizer = ADAMW.make([each for tensor in tensors for each in (tensor, tensor.double())])
+    step_all(optimizer, steps=3)
+    before = snapshot(optimizer)
+    with torch.inference_mode():  # as in Lightning's validation
+        optimizer.eval()
+    optimizer.train()
+    assert_identical(snapshot(optimizer), before)
+
+
 def test_no_step_is_taken_in_eval_mode():
     optimizer = stepped()
     optimizer.eval()
@@ -60,14 +77,22 @@ def test_no_step_is_taken_in_eval_mode():
     assert not hasattr(stepfuse.AdamW, "eval")  # trainers call it if it is there
 
 
-def test_weights_that_change_in_eval_mode_are_not_overwritten():
-    optimizer = stepped()
+CHANGES = {
+    "pruned": lambda w: w * (w > 0),
+    "permuted": lambda w: w.flip(0),
+    "negated": lambda w: torch.cat([-w[:2], w[2:]]),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_weights_that_change_in_eval_mode_are_not_overwritten(change):
+    optimizer = stepped(dtype=torch.float64)
     (changed, untouched), before = params_of(optimizer), snapshot(optimizer)[0]
     optimizer.eval()
-    changed.data[2] = 0
+    changed.data.copy_(CHANGES[change](changed.data))
     expected = 0.9 * wide(changed) + 0.1 * wide(optimizer.state[changed]["z"])
     optimizer.train()
-    assert_near(changed, expected, 1e-6)
+    assert_near(changed, expected, 1e-14)
     assert_identical(untouched.detach(), before[1])
 
 

@@ -17,7 +17,6 @@ from stepfuse.storage.formats import REMAINDERS
 from stepfuse.tensors.shards import local
 
 _TRAINED = "trained_weights"
-_WORDS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def _parts(param: Tensor, state: Mapping[str, Any]) -> list[Tensor]:
@@ -27,8 +26,9 @@ def _parts(param: Tensor, state: Mapping[str, Any]) -> list[Tensor]:
 
 def _checksum(weight: Tensor) -> Tensor:
     """Version counters miss writes through `.data`, and a second copy would cost as much as the first."""
-    real = torch.view_as_real(weight.resolve_conj()) if weight.is_complex() else weight
-    return real.view(_WORDS[real.itemsize]).sum()
+    flat = weight.resolve_conj().contiguous().view(-1)
+    # Running sums weigh each word by its place, so a permutation shows too.
+    return flat.as_strided(flat.shape, (1,)).view(torch.int16 if flat.itemsize == 2 else torch.int32).cumsum(0).sum()
 
 
 def _is_unchanged(parts: list[Tensor], kept: list[Tensor]) -> bool:
@@ -59,19 +59,18 @@ class ModalOptimizer(Optimizer):
         stepped = {param: state for param, state in self.state.items() if state and isinstance(param, Tensor)}
         copies = {param: [each.clone() for each in _parts(param, state)] for param, state in stepped.items()}
         self._runtime.act(self, "eval")
-        self._runtime.trained = {param: [_checksum(local(param).detach()), *parts] for param, parts in copies.items()}
         self._set_mode(False)
+        self._runtime.trained = {param: [_checksum(local(param).detach()), *parts] for param, parts in copies.items()}
 
     @uncompiled
     def _resume_training(self) -> None:
-        kept = self._runtime.trained.items()
-        unchanged = {
-            param: each for param, each in kept if _is_unchanged(_parts(param, self.state.get(param, {})), each)
-        }
+        kept = self._runtime.trained
+        parts = {param: _parts(param, self.state.get(param, {})) for param in kept}
+        unchanged = {param: each for param, each in parts.items() if _is_unchanged(each, kept[param])}
         self._runtime.act(self, "train", skipped=unchanged)
-        for param, (_, *copies) in unchanged.items():
-            for part, copy in zip(_parts(param, self.state.get(param, {})), copies, strict=True):
-                part.copy_(copy)
+        if unchanged:
+            copies = [copy for param in unchanged for copy in kept[param][1:]]
+            torch._foreach_copy_([part for each in unchanged.values() for part in each], copies)
         self._runtime.trained = {}
         self._set_mode(True)
 

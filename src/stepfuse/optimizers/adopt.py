@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, Unpack
 
 from torch import Tensor
-from torch.optim.optimizer import ParamsT
+from torch.optim.optimizer import ParamsT, StateDict
 
 from stepfuse.ops import Count, NonNegative, Signed, Value, clamp, maximum, rule, sqrt, where
 from stepfuse.optimizer import Optimizer
@@ -53,3 +53,10 @@ class ADOPT(Optimizer):
         check_betas(betas)
         defaults = dict(lr=lr, betas=betas, eps=eps, clip_exp=clip_exp, weight_decay=weight_decay, decouple=decouple)
         super().__init__(params, defaults, **options)
+
+    def convert_checkpoint(self, saved: StateDict) -> StateDict:
+        """timm's state is the same, and it spells one key differently."""
+        groups = [
+            {"decouple" if key == "decoupled" else key: each[key] for key in each} for each in saved["param_groups"]
+        ]
+        return saved | {"param_groups": groups}
