@@ -5,7 +5,7 @@ import io
 from functools import partial
 
 import torch
-from modern import against_heavyball, modern
+from modern import modern, modern_compiled
 from torch.optim import _functional as torch_functional
 
 import stepfuse
@@ -214,7 +214,7 @@ if __name__ == "__main__":
     own = {
         "libraries": libraries,
         "modern": modern,
-        "heavyball": against_heavyball,
+        "modern-compiled": modern_compiled,
         "compilers": compilers,
         "awkward": awkward,
         "options": options,

@@ -5,12 +5,14 @@ import inspect
 import sys
 from functools import partial
 
+import torch
+
 import stepfuse
 from stepfuse.bench.harness import OURS, STREAMING, Race
 from stepfuse.bench.models import MODELS
-from stepfuse.bench.races import streaming
+from stepfuse.bench.races import USUAL_MODELS, streaming
 
-# For each piece of work: our class and settings, the bytes that a float32 step must move per parameter, and the peers.
+# For each piece of work: the settings, the bytes that a float32 step must move per parameter, and the peers.
 WORK = {
     "SGDScheduleFree": ({"lr": 1e-3}, 20, ["schedulefree.SGDScheduleFree", "pytorch_optimizer.ScheduleFreeSGD"]),
     "AdamWScheduleFree": ({}, 28, ["schedulefree.AdamWScheduleFree", "pytorch_optimizer.ScheduleFreeAdamW"]),
@@ -74,10 +76,26 @@ def race(work, model, peers):
 
 def modern():
     for work, (_, _, peers) in WORK.items():
-        yield from (race(work, model, peers) for model in ("MLP", "LoRA", "ResNet-50"))
+        yield from (race(work, model, peers) for model in USUAL_MODELS[:3])
+    # A convolution's small kernels are CAME's matrices, so on ResNet-50 it moves far more than the table's bytes.
+    yield race("CAME", "768-wide blocks", WORK["CAME"][2])
 
 
-def against_heavyball():
-    """It needs a C++ compiler, and a minute or more for each first step."""
-    for work, name in IN_HEAVYBALL.items():
-        yield from (race(work, model, [f"heavyball.{name}"]) for model in ("MLP", "LoRA", "ResNet-50"))
+def compiled_collection(name, params, **settings):
+    torch.compiler.reset()
+    return class_at("pytorch_optimizer.create_optimizer")(
+        torch.nn.ParameterList(params), name, compile=True, **settings
+    )
+
+
+def modern_compiled():
+    """The peers that use torch.compile. They need a C++ compiler, and a minute or more for each first step."""
+    for work, (settings, _, peers) in WORK.items():
+        for model in USUAL_MODELS[:3]:
+            row = race(work, model, [f"heavyball.{IN_HEAVYBALL[work]}"] if work in IN_HEAVYBALL else [])
+            for name in (path.partition(".")[2] for path in peers if path.startswith("pytorch_optimizer")):
+                row.contenders["pytorch_optimizer compiled"] = partial(
+                    in_training, partial(compiled_collection, name), settings
+                )
+                row.overwriting.append("pytorch_optimizer compiled")
+            yield row
