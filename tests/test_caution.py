@@ -82,6 +82,15 @@ def test_a_rule_that_hides_its_step_is_masked_by_the_difference():
     assert param.tolist() == [3.0, -0.5]
 
 
+def test_a_rule_that_reads_the_option_applies_it_itself():
+    class Own(stepfuse.Optimizer):
+        rule = ops.rule()(lambda p, g, state, hp: p - hp.lr * (abs(g) if hp.caution else g))
+
+    param = torch.nn.Parameter(torch.zeros(2))
+    step(Own([param], {"lr": 1.0, "caution": True}), [torch.tensor([-1.0, 1.0])])
+    assert param.tolist() == [-1.0, -1.0]
+
+
 @only("ADOPT", "StableAdamW", "LAMB", "SGDScheduleFree", "AdamWScheduleFree")
 def test_cautious_decay_spares_the_weights_that_grow(case):
     settings = {"ADOPT": {"decouple": True}, "LAMB": {"adapt": False}}.get(case.name, {})

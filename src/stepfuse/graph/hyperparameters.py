@@ -95,14 +95,15 @@ def _host_function(key: str) -> Callable[..., Value]:
 
 
 class Hyperparameters:
-    """The `hp` argument of a rule."""
+    """The `hp` argument of a rule. The keys that it is asked for are added to `asked`."""
 
-    def __init__(self, choices: Mapping[str, Hashable]) -> None:
-        self._choices = choices
+    def __init__(self, choices: Mapping[str, Hashable], asked: set[str] | None = None) -> None:
+        self._choices, self._asked = choices, set() if asked is None else asked
 
     def __getattr__(self, key: str) -> Any:
         if key not in self._choices:
             raise RuleError(f"hp.{key} is not among this optimizer's defaults: {', '.join(self._choices)}")
+        self._asked.add(key)
         choice = self._choices[key]
         if isinstance(choice, tuple):
             return tuple(_symbol(key, index, each) for index, each in enumerate(choice))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Container
+from typing import NamedTuple
 
 from stepfuse.graph.hyperparameters import Hyperparameters
 from stepfuse.graph.nodes import Level, Node
@@ -17,28 +18,32 @@ class _Parts(NamedTuple):
     rest: Operand | None
 
 
-def opposes(a: Value, b: Value) -> Value:
+def _opposes(a: Value, b: Value) -> Value:
     """Whether `a * b < 0`. The product itself could underflow."""
     return ((a < 0) & (b > 0)) | ((a > 0) & (b < 0))
 
 
-def with_caution(old: Value, new: Value, grad: Value, hp: Any) -> Value:
-    """The new weight. The step is read off the rule's graph, since `old - new` would round small ones away."""
-    if not (hp.caution or hp.cautious_decay):
+def with_caution(old: Value, new: Value, grad: Value, hp: Hyperparameters, asked: Container[str]) -> Value:
+    """The new weight. The step is read off the rule's graph, since `old - new` would round small ones away.
+
+    A rule that has `asked` for one of the options applies that itself.
+    """
+    masks_step, masks_decay = (getattr(hp, key) and key not in asked for key in ("caution", "cautious_decay"))
+    if not (masks_step or masks_decay):
         return new
     factor, move = _split(new.node, old.node, True)
     if factor is None or not isinstance(move, Value) or move.node.level is not Level.ELEMENT:
         factor, move = 1.0, new - old
     direction = _with_the_sign_of(move.node, hp)
-    if hp.caution:
-        descends = opposes(direction, grad)
+    if masks_step:
+        descends = _opposes(direction, grad)
         move = move * descends / maximum(mean(descends), 1e-3)
     if not isinstance(factor, Value) and factor == 1:
         return old + move
     decay = (factor - 1) * old
-    if hp.cautious_decay:
-        grows = opposes(direction, -old)
-        decay = decay * ~(grows & descends if hp.caution else grows)
+    if masks_decay:
+        grows = _opposes(direction, -old)
+        decay = decay * ~(grows & descends if masks_step else grows)
     return old + (decay + move)
 
 

@@ -81,8 +81,10 @@ def _build(rule: Rule, pairs: Choices, variant: Variant) -> Update:
     factor, active = factor_and_verdict(grad, hp, variant.occasion.inputs)
     if has_grad:
         seen = as_the_rule_sees_it(grad, factor, hp)
-        new, assigned = trace(rule, "step", Weight(old, variant.is_matrix), seen, formats.load, hp)
-        new = with_caution(old, new, seen, hp)
+        asked: set[str] = set()
+        rules_hp = Hyperparameters(choices, asked)
+        new, assigned = trace(rule, "step", Weight(old, variant.is_matrix), seen, formats.load, rules_hp)
+        new = with_caution(old, new, seen, hp, asked)
         formats.finish(new, assigned)
     sparse = variant.gradient == "sparse" and _stays_in_its_rows(formats)
 
@@ -116,9 +118,8 @@ def _build(rule: Rule, pairs: Choices, variant: Variant) -> Update:
     elif has_grad and not sparse:
         programs["step"] = step(formats.stores | average.move_to(new))
     else:
-        programs |= (
-            {"seed": beside(average.seed(), average.start.is_now), "step": step(formats.stores)} if sparse else {}
-        )
+        if sparse:
+            programs |= {"seed": beside(average.seed(), average.start.is_now), "step": step(formats.stores)}
         programs["follow"] = beside(average.move_to(old), average.start.is_past)
     group_stores = {
         name: value if verdict is None else where(verdict, Value(value), formats.load(name)).node
