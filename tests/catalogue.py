@@ -55,6 +55,8 @@ def halving(beta1, t):
 BETAS = {"betas": (0.8, 0.9), "eps": 1e-2}
 DECOUPLED = {"weight_decay": 0.3, "decoupled_weight_decay": True}
 AVERAGING = {"warmup_steps": 3, "r": 1.0, "weight_lr_power": 1.0}
+# Random gradients lead nowhere, so that Prodigy's d might stay. Coupled decay gives them a direction.
+PULLED = {"d0": 0.01, "d_coef": 10.0, "weight_decay": 3.0, "decouple": False}
 MOMENTUM = [{"momentum": 0.9}, {"momentum": 0.8, "nesterov": True}, {"weight_decay": 0.3}]
 
 CASES = [
@@ -137,8 +139,8 @@ CASES = [
         "Prodigy",
         {"d0": 0.01, "d_coef": 4.0, "weight_decay": 0.1},
         [
-            BETAS | {"d0": 0.01, "d_coef": 100.0, "beta3": 0.5, "use_bias_correction": True, "safeguard_warmup": True},
-            {"d0": 0.01, "d_coef": 100.0, "growth_rate": 1.01, "weight_decay": 0.3, "decouple": False},
+            PULLED | BETAS | {"beta3": 0.5, "use_bias_correction": True, "safeguard_warmup": True},
+            PULLED | {"growth_rate": 1.01},
         ],
         lazy=False,
     ),

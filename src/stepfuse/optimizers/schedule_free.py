@@ -77,7 +77,7 @@ class _ScheduleFree(ModalOptimizer):
         if (betas := defaults.get("betas")) is not None:
             check_betas(betas)
             check("betas", betas, betas[0] > 0, "above 0 at index 0, since eval() divides by it")
-        if options.get("fused"):
+        if options.get("fused") and defaults["foreach"]:
             defaults["foreach"] = None  # its default is True only because schedulefree's is
         super().__init__(params, defaults, **options)
 
