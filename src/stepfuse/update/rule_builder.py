@@ -81,8 +81,10 @@ def _build(rule: Rule, pairs: Choices, variant: Variant) -> Update:
     factor, active = factor_and_verdict(grad, hp, variant.occasion.inputs)
     if has_grad:
         seen = as_the_rule_sees_it(grad, factor, hp)
-        new, assigned = trace(rule, "step", Weight(old, variant.is_matrix), seen, formats.load, hp)
-        new = with_caution(old, new, seen, hp)
+        asked: set[str] = set()
+        rules_hp = Hyperparameters(choices, asked)
+        new, assigned = trace(rule, "step", Weight(old, variant.is_matrix), seen, formats.load, rules_hp)
+        new = with_caution(old, new, seen, hp, asked)
         formats.finish(new, assigned)
     sparse = variant.gradient == "sparse" and _stays_in_its_rows(formats)
 

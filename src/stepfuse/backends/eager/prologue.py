@@ -11,7 +11,7 @@ from torch import Tensor
 
 from stepfuse.backends.eager.builders import converted
 from stepfuse.backends.interpreter import evaluate, number_function
-from stepfuse.graph.nodes import Node, walk
+from stepfuse.graph.nodes import Level, Node, walk
 from stepfuse.graph.stages import Program, is_prologue_input
 
 # A number for all tensors or a list with one for each, or the same on the device: a 0-dim tensor or a tuple of them.
@@ -22,6 +22,7 @@ Scalar: TypeAlias = Any
 def inputs_of(program: Program) -> tuple[Node, ...]:
     """What per-tensor values are computed from: hyperparameters, then shared numbers, then each tensor's own."""
     roots = [root for stage in program.stages for root in (*stage.coefficients, *stage.scalar_stores.values())]
+    roots += [each for each in program.reductions if each.level is Level.TENSOR]
     leaves = [each for each in walk(roots, is_prologue_input) if is_prologue_input(each) or each.op in ("load", "fact")]
     return (*program.numbers, *sorted(leaves, key=lambda each: each.op != "shared"))
 
