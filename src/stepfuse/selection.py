@@ -49,10 +49,14 @@ def label_at(groups: Groups, position: int) -> str:
 
 
 def _keep(states: Any, selection: Selection, index: int, new: State) -> None:
-    """In place, since a caller may hold the dict, and in an order that an interrupt cannot lose state to."""
     state = states[param := selection.params[index]]
     if isinstance(new, CodedState) and type(state) is dict:
         state = states[param] = CodedState(state)
+    replace_state(state, new)
+
+
+def replace_state(state: State, new: State) -> None:
+    """In place, since a caller may hold the dict, and in an order that an interrupt cannot lose state to."""
     state.update(new)
     if len(state) > len(new):
         for key in state.keys() - new.keys():
