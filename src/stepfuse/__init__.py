@@ -5,7 +5,7 @@ import sys
 import torch
 from torch.optim import LBFGS, lr_scheduler, swa_utils
 
-from stepfuse import functional, ops
+from stepfuse import functional, nn, ops
 from stepfuse.clipping import clip_grad_norm_
 from stepfuse.namespace import register_submodules
 from stepfuse.optimizer import Optimizer
@@ -29,6 +29,7 @@ from stepfuse.optimizers.nadam import NAdam
 from stepfuse.optimizers.prodigy import Prodigy
 from stepfuse.optimizers.radam import RAdam
 from stepfuse.optimizers.rmsprop import RMSprop
+from stepfuse.optimizers.rowwise_adagrad import RowwiseAdagrad
 from stepfuse.optimizers.rprop import Rprop
 from stepfuse.optimizers.schedule_free import AdamWScheduleFree, RAdamScheduleFree, SGDScheduleFree
 from stepfuse.optimizers.sgd import SGD
@@ -41,7 +42,7 @@ __version__ = "0.1.0"
 __all__ = [
     "ADOPT", "ASGD", "CAME", "LAMB", "LARS", "LBFGS", "SGD", "AdEMAMix", "Adadelta", "Adafactor", "Adagrad", "Adam",
     "AdamW", "AdamWScheduleFree", "Adamax", "Adan", "Lion", "Muon", "NAdam", "Optimizer", "Prodigy", "RAdam",
-    "RAdamScheduleFree", "RMSprop", "Rprop", "SGDScheduleFree", "SparseAdam", "StableAdamW", "clip_grad_norm_",
+    "RAdamScheduleFree", "RMSprop", "RowwiseAdagrad", "Rprop", "SGDScheduleFree", "SparseAdam", "StableAdamW", "clip_grad_norm_",
     "functional", "lr_scheduler", "muon_groups", "ops", "swa_utils", "unwrap", "use_in_trainer",
 ]  # fmt: skip
 

@@ -45,6 +45,7 @@ TRIALS = [
     Trial("SGD", {"momentum": 0.9}),
     Trial("LARS", {"momentum": 0.9, "trust_coefficient": 1.0}),
     Trial("SparseAdam", sparse=True),
+    Trial("RowwiseAdagrad", sparse=True),
     Trial("Muon", shapes=((260, 301), (67, 5)), tolerance=5e-2),  # it multiplies in bfloat16
     Trial("AdamW", {"max_grad_norm": 1.0, "eps": 1e-2}),
     Trial("AdamW", dtype=bfloat16, tolerance=1e-2),

@@ -16,6 +16,7 @@ from stepfuse.plan.planner import Selection
 from stepfuse.selection import NO_STATE
 from stepfuse.storage.choice import working_dtype
 from stepfuse.tensors.meta import is_plain
+from stepfuse.tensors.pooled import PooledGradient
 from stepfuse.tensors.shards import Sharding, is_dtensor, local, placed_like
 from stepfuse.update.clip_builder import ClipBuilder
 from stepfuse.update.gradient import GRAD_SQUARES
@@ -72,7 +73,9 @@ def _other_norm(grads: list[Any], norm_type: float, foreach: bool | None) -> Ten
 def _scale(params: list[Any], factor: Tensor) -> None:
     for param in params:
         grad = param.grad
-        if grad.is_sparse:
+        if type(grad) is PooledGradient and grad.is_pooled:
+            grad.scale(factor.to(grad.device))
+        elif grad.is_sparse:
             # A new tensor, since the values may be expanded or belong to the batch.
             values = grad._values() * factor.to(grad.device)
             param.grad = torch.sparse_coo_tensor(

@@ -61,6 +61,7 @@ OPERATIONS: dict[str, Callable[..., Tensor]] = {
     "bit_xor": operator.xor,
     "shift_left": operator.lshift,
     "shift_right": _shift_right,
+    "row_sum": lambda x: x.sum(-1, keepdim=True),
     "block_max": lambda x: from_blocks(to_blocks(x).amax(2), x.shape),
 }
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from stepfuse.graph.nodes import COUNT_LIMIT as COUNT_LIMIT
 from stepfuse.graph.nodes import Level, Node
 from stepfuse.graph.stages import Program
+from stepfuse.tensors.pooled import SparseIndex
 from stepfuse.tensors.shards import Sharding
 
 Number: TypeAlias = "float | Tensor"
@@ -21,9 +22,9 @@ Number: TypeAlias = "float | Tensor"
 class Geometry(NamedTuple):
     """A parameter's local part as a program walks it, counted in real numbers. Any of the sizes may be zero.
 
-    Its `size` elements are `matrices` of `height` rows of `width`. For a program with row or column values, those are
-    the last two dimensions. Otherwise there is one matrix, whose rows are what a sparse id names, or else the slices
-    of the first dimension, which blocks divide.
+    Its `size` elements are `matrices` of `height` rows of `width`. For a dense program with values per row or column,
+    those are the last two dimensions. Otherwise there is one matrix, whose rows are what a sparse id names, or else the
+    slices of the first dimension, which blocks divide.
     """
 
     size: int
@@ -62,12 +63,12 @@ class Operands(NamedTuple):
     """One step's tensors for a runner. They have been checked, are dense in the order of the walk, and lie apart.
 
     `tensors` holds every member's first slot of `program.slots`, then every member's second, and so on. A sparse
-    gradient stands there as its values: contiguous, with a row for each of its `ids`.
+    gradient stands there as its values: contiguous, in rows of the walk's width.
     """
 
     tensors: Sequence[Tensor]
     addresses: array[int]  # of `tensors`, if the runner takes addresses
-    ids: Sequence[Tensor]  # for each member: contiguous int64, in any order, with repeats, not checked for range
+    indexes: Sequence[SparseIndex]  # for each member, if the program is sparse
     settings: Sequence[Mapping[str, Any]]  # of every group of the optimizer
 
 

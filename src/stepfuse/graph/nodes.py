@@ -12,6 +12,8 @@ import torch
 
 PARAM = "<param>"
 GRAD = "<grad>"
+# Marks a sum along a row whose rows are the slices of the first dimension.
+SLICE = "<slice>"
 BLOCK_SIZE = 256
 # The first whole number that float32 cannot add one to.
 COUNT_LIMIT = 2**24

@@ -39,11 +39,13 @@ class Signed(State):
         dense: it changes where the gradient is zero, so sparse gradients count as their dense equals.
         flush: store zero in place of subnormal values, which slow many processors down. Say so only if that cannot
             change the step. A string names an epsilon that hides them when it is 1e-12 or more.
+        per_slice: one number per slice of the first dimension instead. A string names the hyperparameter that decides.
     """
 
     exact: bool | str = False
     dense: bool = False
     flush: bool | str = False
+    per_slice: bool | str = False
 
 
 class NonNegative(Signed):
@@ -60,6 +62,7 @@ class FromWeight(Signed):
     initial: float = field(default=0.0, init=False)
     exact: bool = field(default=True, init=False)
     dense: bool = field(default=True, init=False)
+    per_slice: bool = field(default=False, init=False)
 
 
 class PerGroup(State):
@@ -78,8 +81,11 @@ class Scalar(State):
     """One number per tensor."""
 
 
+@dataclass(frozen=True)
 class PerRow(State):
-    """One number per row of the last two dimensions."""
+    """One number per row of the last two dimensions. `dense` is as for `Signed`."""
+
+    dense: bool = False
 
 
 class PerColumn(State):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
-from stepfuse.graph.nodes import GRAD, Level, Node, walk
+from stepfuse.graph.nodes import GRAD, Level, Node, node, walk
 
 # Their argument has one number per element, row or column, and their level is their reach.
 REDUCTIONS = ("sum", "square_sum", "max")
@@ -59,7 +59,7 @@ class Program:
         slots: the tensors that it is handed, in order. It need not use them all.
         stores: the new value of each slot that it writes.
         active: whether it writes at all; None if it always does.
-        sparse: it visits only the rows that a sparse gradient names.
+        sparse: it visits only the rows that a sparse gradient names, each once for its sums and all its stores.
         counts: the float32 slots that must not be stepped once they hold `COUNT_LIMIT`.
         reported: totals over all tensors that it adds to, even if it does not use them.
     """
@@ -73,7 +73,14 @@ class Program:
         counts: tuple[Node, ...],
         reported: tuple[Node, ...] = (),
     ) -> None:
-        self.slots, self.stores, self.sparse, self.counts = slots, dict(stores), sparse, counts
+        self.slots, self.sparse, self.counts = slots, sparse, counts
+        # Its sums along rows, columns and matrices, as the rule wrote them.
+        self.line_sums = [
+            each
+            for each in walk([*dict(stores).values(), *reported])
+            if each.op in REDUCTIONS and each.level is not Level.TENSOR
+        ]
+        self.stores = _with_row_sums_inline(dict(stores)) if sparse else dict(stores)
         nodes = walk([*([active] if active else []), *self.stores, *self.stores.values(), *reported])
         known = _times_known(nodes)
 
@@ -138,9 +145,9 @@ class Program:
         if self.stores:
             swept = stores_at(Level.BLOCK, *_DOMAINS).values()
             coefficients = self._place([*([active] if active else []), *_per_tensor_inputs(swept)])
-            elements = stores_at(Level.ELEMENT, Level.BLOCK)
+            elements = stores_at(Level.ELEMENT, Level.BLOCK, *[Level.ROW] * self.sparse)
             yield Stage(Level.ELEMENT, None, active, coefficients, stores_at(Level.TENSOR), (), elements)
-        for domain in (Level.ROW, Level.COLUMN):
+        for domain in () if self.sparse else (Level.ROW, Level.COLUMN):
             if lines := stores_at(domain):
                 yield Stage(domain, None, active, (), {}, (), lines)
 
@@ -159,6 +166,26 @@ def program(
 ) -> Program:
     """Equal graphs give the same object, so groups that differ only in their numbers share a batch."""
     return _interned(slots, tuple(stores.items()), active, sparse, counts, reported)
+
+
+def _with_row_sums_inline(stores: Mapping[Node, Node]) -> dict[Node, Node]:
+    """A `row_sum` is an operation of the sweep that uses it, and needs neither a stage nor scratch."""
+    new: dict[Node, Node] = {}
+    for each in walk(stores.values()):
+        op, args = each.op, tuple(map(new.__getitem__, each.args))
+        if op in REDUCTIONS and each.level is Level.ROW:
+            op, args = "row_sum", args if op == "sum" else (node("mul", args * 2, each.dtype, Level.ELEMENT),)
+        new[each] = node(op, args, each.dtype, each.level, each.attr)
+    return {target: new[value] for target, value in stores.items()}
+
+
+def row_sum_passes(stage: Stage) -> list[list[Node]]:
+    """A sweep's row sums, by the pass over the row that can take them. Its stores follow in one more."""
+    depths: dict[Node, int] = {}
+    for each in walk(stage.sweep_roots, is_sweep_input):
+        depths[each] = max((depths.get(arg, 0) for arg in each.args), default=0) + (each.op == "row_sum")
+    sums = [each for each in depths if each.op == "row_sum"]
+    return [[each for each in sums if depths[each] == depth] for depth in sorted({depths[each] for each in sums})]
 
 
 def _per_tensor_inputs(roots: Iterable[Node]) -> list[Node]:

@@ -49,7 +49,7 @@ class _StateView:
         kind = self._rule.state[name]
         if isinstance(kind, Count):
             raise RuleError(f"state.{name} is a count, which advances by itself")
-        value, level = cast(new, old.node.dtype), level_of(kind)
+        value, level = cast(new, old.node.dtype), self._load(name).node.level
         if isinstance(kind, PerGroup):
             used = {each.op for each in walk([value.node], lambda each: each.op == "shared")}
             if not used.isdisjoint(("load", "fact", "call", *REDUCTIONS)):
@@ -57,7 +57,7 @@ class _StateView:
                     f"state.{name} is shared by many tensors, so it can depend only on numeric hyperparameters, "
                     "grand totals and other such state"
                 )
-        if level is not Level.ELEMENT and joined_level([old.node, value.node]) is not level:
+        if level is not Level.ELEMENT and joined_level([self._load(name).node, value.node]) is not level:
             raise RuleError(f"state.{name} holds one number per {level.value}, not one per {value.node.level.value}")
         self._assigned[name] = value
 

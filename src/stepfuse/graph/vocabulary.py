@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from stepfuse.graph.nodes import Level, Node, node
+from stepfuse.graph.nodes import SLICE, Level, Node, node
 from stepfuse.graph.values import Operand, RuleError, Value, apply, as_float
 
 
@@ -154,6 +154,12 @@ def mean_square(x: Value, dim: int) -> Value:
     (inner, factor), (reach, share) = _split_factor(_per_element(x, "mean_square takes")), _along(dim)
     result = _reduce("square_sum", inner * sqrt(share), reach)  # scaled first, so it overflows only if the mean does
     return result if factor is None else result * factor * factor
+
+
+def slice_mean(x: Value) -> Value:
+    """The mean over each slice of the first dimension."""
+    share = _per_element(x, "slice_mean takes") * (rows() / maximum(numel(), 1.0))
+    return Value(node("sum", (share.node,), share.node.dtype, Level.ROW, SLICE))
 
 
 def _matrix_mean(x: Value, level: Level, dim: int) -> Value:

@@ -23,11 +23,11 @@ def with_weight_decay(p: Value, g: Value, hp: Any) -> tuple[Value, Value]:
     return p, g
 
 
-def moments(g: Value, state: Any, hp: Any) -> tuple[Value, Value]:
-    """Advance the averages of the gradient and of its square."""
+def moments(g: Value, state: Any, hp: Any, square: Value | None = None) -> tuple[Value, Value]:
+    """Advance the averages of the gradient and of its square, or of what stands in for that."""
     beta1, beta2 = hp.betas[:2]
     state.exp_avg = beta1 * state.exp_avg + (1 - beta1) * g
-    state.exp_avg_sq = beta2 * state.exp_avg_sq + (1 - beta2) * g * g
+    state.exp_avg_sq = beta2 * state.exp_avg_sq + ((1 - beta2) * g * g if square is None else (1 - beta2) * square)
     return state.exp_avg, state.exp_avg_sq
 
 

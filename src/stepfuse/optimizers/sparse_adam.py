@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from stepfuse.ops import Count, NonNegative, Signed, Value, rule, sqrt
+from stepfuse.ops import Count, NonNegative, Signed, Value, rule, slice_mean, sqrt
 from stepfuse.optimizer import Optimizer
 from stepfuse.optimizers.adam import moments
 from stepfuse.optimizers.checks import check, check_betas, check_non_negative
@@ -16,13 +16,16 @@ from stepfuse.options import Options
 
 
 @rule(
-    {"weight_decay": 0}, step=Count(saved_as_int=True), exp_avg=Signed(flush="eps"), exp_avg_sq=NonNegative(flush="eps")
+    {"weight_decay": 0, "rowwise": False},
+    step=Count(saved_as_int=True),
+    exp_avg=Signed(flush=True),
+    exp_avg_sq=NonNegative(flush="eps", per_slice="rowwise"),
 )
 def update(p: Value, g: Value, state: Any, hp: Any) -> Value:
-    (beta1, beta2), t = hp.betas, state.step
+    (beta1, beta2), t, is_matrix = hp.betas, state.step, p.is_matrix
     if hp.weight_decay:
         p = p * (1 - hp.lr * hp.weight_decay)
-    m, v = moments(g, state, hp)
+    m, v = moments(g, state, hp, slice_mean(g * g) if hp.rowwise and is_matrix else None)
     return p - hp.lr * sqrt(1 - beta2**t) / (1 - beta1**t) * m / (sqrt(v) + hp.eps)
 
 
@@ -31,6 +34,7 @@ class SparseAdam(Optimizer, torch.optim.SparseAdam):
 
     Args:
         weight_decay: decoupled, and only on the stored entries.
+        rowwise: keep one second moment for each slice of the first dimension, which halves the state.
     """
 
     rule = update
@@ -44,6 +48,7 @@ class SparseAdam(Optimizer, torch.optim.SparseAdam):
         maximize: bool = False,
         *,
         weight_decay: float = 0,
+        rowwise: bool = False,
         differentiable: bool = False,
         foreach: bool | None = None,
         capturable: bool = False,
@@ -53,7 +58,7 @@ class SparseAdam(Optimizer, torch.optim.SparseAdam):
         check_non_negative(lr=lr, eps=eps, weight_decay=weight_decay)
         check_betas(betas)
         check("eps", eps, eps > 0, "above 0")
-        defaults = dict(lr=lr, betas=betas, eps=eps, maximize=maximize, weight_decay=weight_decay)
+        defaults = dict(lr=lr, betas=betas, eps=eps, maximize=maximize, weight_decay=weight_decay, rowwise=rowwise)
         super().__init__(
             params, defaults, differentiable=differentiable, foreach=foreach, capturable=capturable, fused=fused,
             **options,

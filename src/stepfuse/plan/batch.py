@@ -17,6 +17,7 @@ from stepfuse.plan.param_plan import ParamPlan
 from stepfuse.plan.recipe import Route
 from stepfuse.tensors.memory import address_of, check_not_freed, checked_bounds
 from stepfuse.tensors.meta import Guard, Refusal, quick_guard_of
+from stepfuse.tensors.pooled import SparseIndex
 from stepfuse.tensors.shards import local, placed_like
 from stepfuse.tensors.sparse import OUT_OF_RANGE, densified, entries_of
 from stepfuse.tensors.specs import TensorSpec
@@ -116,7 +117,7 @@ class Batch(Checklist):
             written = [*wholes, *map(local, wholes)]
         copies: list[tuple[Tensor, Tensor]] = []
         try:
-            ids = self._convert_gradients(tensors, copies) if self._indirect else ()
+            indexes = self._convert_gradients(tensors, copies) if self._indirect else ()
             for at, spec in self._copied:
                 copies.append((tensors[at], copy := _copy(tensors[at], spec)))
                 tensors[at] = copy
@@ -130,7 +131,7 @@ class Batch(Checklist):
             elif self.recipe.signature.param.device.type != "meta":
                 for at in range(count):
                     self._check_gradient(tensors[at], at)
-            operands = Operands(tensors, self._table, ids, settings)
+            operands = Operands(tensors, self._table, indexes, settings)
             for runner in self.runners:
                 runner.bind(operands)
         except IdOutOfRange as error:
@@ -145,15 +146,15 @@ class Batch(Checklist):
         except Refusal as refusal:
             raise Refusal(refusal.cause, at) from None
 
-    def _convert_gradients(self, tensors: list[Tensor], copies: list[tuple[Tensor, Tensor]]) -> list[Tensor]:
-        """Put the gradients into the programs' form. Returns the ids of sparse ones."""
-        all_ids = []
+    def _convert_gradients(self, tensors: list[Tensor], copies: list[tuple[Tensor, Tensor]]) -> list[SparseIndex]:
+        """Put the gradients into the programs' form. Returns the indexes of sparse ones."""
+        indexes = []
         for at in self._indirect:
             recipe, grad = self.plans[at].recipe, tensors[at]
             try:
                 if recipe.route is Route.SPARSE:
-                    ids, tensors[at] = entries_of(grad)
-                    all_ids.append(ids)
+                    index, tensors[at] = entries_of(grad, recipe.sparse_width)
+                    indexes.append(index)
                 elif recipe.route is Route.DENSIFIED:
                     dense = densified(grad)
                     tensors[at] = dense if recipe.specs[0].describes(dense) else _copy(dense, recipe.specs[0])
@@ -164,7 +165,7 @@ class Batch(Checklist):
                         copies.append((grad, tensors[at]))
             except Refusal as refusal:
                 raise Refusal(refusal.cause, at) from None
-        return all_ids
+        return indexes
 
     def write(self, binding: Binding, shared: Mapping[str, Number]) -> None:
         """Run all that is left of the programs."""

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from stepfuse.backends.runner import Number, Runner
-from stepfuse.graph.nodes import Level, Node
+from stepfuse.graph.nodes import SLICE, Level, Node
 from stepfuse.graph.stages import Program, Time
 from stepfuse.plan.batch import Batch
 from stepfuse.plan.param_plan import ParamPlan
@@ -138,9 +138,14 @@ class _MeshSums:
         """Their sizes differ by parameter, so here all ranks need gradients for the same ones."""
         # The summed dimension, counted from the last.
         along = 1 if reduction.level is Level.ROW or reduction.args[0].level is Level.COLUMN else 2
+
+        def crosses(dim: int | None, dims: int) -> bool:
+            """Whether the sum runs along that dimension. `along` counts from the last."""
+            return bool(dim) if reduction.attr == SLICE else dim == dims - along
+
         for axis in self._copies:
             split = [
-                each.sharding.split_dims[axis] == len(each.shape) - along for each in batch.members if each.sharding
+                crosses(each.sharding.split_dims[axis], len(each.shape)) for each in batch.members if each.sharding
             ]
             if any(split):
                 sums = runner.reduced(reduction).to(self.mesh.device_type, copy=True)

@@ -69,7 +69,12 @@ class Recipe:
         self._check_programs(walks_rows, has_lines)
         needs_rows = walks_rows or has_lines or any(each.has_blocks or each.wholes for each in programs)
         strides = contiguous_strides(param.shape) if needs_rows else param.dense_strides()
-        self.geometry = self._geometry(grad.sparse_dims if grad and walks_rows else None if has_lines else 1)
+        if has_lines and not update.rows_are_slices:
+            self.geometry = self._geometry(len(param.shape) - 1 if walks_rows else None)
+        else:
+            self.geometry = self._geometry(grad.sparse_dims if grad and walks_rows and not has_lines else 1)
+        # How wide a sparse gradient's entries must be made, if the rule has rows of its own.
+        self.sparse_width = self.geometry.width if has_lines else None
         if grad is None:
             self.route = Route.NONE
         elif grad.strides is None:

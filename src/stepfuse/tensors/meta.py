@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from stepfuse.tensors.pooled import PooledGradient
+
 Guard = Callable[..., bool]
 
 # Checks type, dtype, device, shape, strides and flags of many tensors in one call, and keeps none of them alive.
@@ -58,9 +60,11 @@ class TensorMeta(NamedTuple):
 
 
 def meta_of(tensor: Tensor) -> TensorMeta:
+    if type(tensor) is PooledGradient and tensor.is_pooled:
+        return TensorMeta(None, tensor.dtype, tensor.device, tensor.shape, None, 1)
     if not isinstance(tensor, Tensor):
         raise Refusal(f"expected a tensor, not {type(tensor).__name__}")
-    kind, layout = None if is_plain(tensor) else type(tensor), tensor.layout
+    kind, layout = None if is_plain(tensor) or type(tensor) is PooledGradient else type(tensor), tensor.layout
     if layout is torch.sparse_coo:
         return TensorMeta(kind, tensor.dtype, tensor.device, tensor.shape, None, tensor.sparse_dim())
     if layout is not torch.strided or tensor.is_nested:
@@ -80,7 +84,13 @@ def quick_guard_of(tensors: Sequence[Tensor]) -> Guard | None:
 
 def guard_of(tensors: Sequence[Tensor], are_ordinary: bool) -> Guard:
     """The same for any tensors."""
-    return (are_ordinary and quick_guard_of(tensors)) or partial(_have_metas, list(map(meta_of, tensors)))
+    if are_ordinary and (guard := quick_guard_of(tensors)):
+        return guard
+    metas = list(map(meta_of, tensors))
+    is_dense_and_plain = [meta.kind is None and meta.strides is not None for meta in metas]
+    if metas[1:] and metas[0].strides is None and all(is_dense_and_plain[1:]) and (rest := quick_guard_of(tensors[1:])):
+        return lambda first, *others: rest(*others) and _have_metas(metas, first)  # a sparse gradient comes first
+    return partial(_have_metas, metas)
 
 
 def _have_metas(metas: list[TensorMeta], *tensors: Any) -> bool:

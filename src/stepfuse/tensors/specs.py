@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -74,8 +74,14 @@ class StateSpec:
         self.entries: Mapping[str, Entry] = update.entries
         self.obsolete, self.takes_subclasses = update.obsolete, takes_subclasses
         self.param, self._sharding, self._strides, self._scalar_device = param, sharding, strides, scalar_device
+        self._rows_are_slices = update.rows_are_slices
         self.is_coded = any(isinstance(entry.format, Blocks) for entry in self.entries.values())
         self.tensors = {name: tuple(map(self.spec_of, entry.format.slots)) for name, entry in self.entries.items()}
+
+    def _shape(self, level: Level, shape: Sequence[int]) -> tuple[int, ...]:
+        if level is Level.ROW and self._rows_are_slices:
+            return (shape[0], *[1] * (len(shape) - 1))
+        return level_shape(level, shape)
 
     def spec_of(self, stored: Node) -> TensorSpec:
         param, sharding = self.param, self._sharding
@@ -84,6 +90,6 @@ class StateSpec:
         if stored.level is Level.ELEMENT:
             dtype = stored.dtype.to_complex() if param.dtype.is_complex else stored.dtype
             return TensorSpec(stored.attr, dtype, param.device, param.shape, self._strides, sharding)
-        shape = torch.Size(level_shape(stored.level, param.shape))
-        sharding = sharding.reshaped(level_shape(stored.level, sharding.shape)) if sharding else None
+        shape = torch.Size(self._shape(stored.level, param.shape))
+        sharding = sharding.reshaped(self._shape(stored.level, sharding.shape)) if sharding else None
         return TensorSpec(stored.attr, stored.dtype, param.device, shape, contiguous_strides(shape), sharding)

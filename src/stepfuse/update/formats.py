@@ -45,11 +45,16 @@ class Formats:
             each.attr: Entry(Plain(each.attr, each.dtype), Signed(optional=True)) for each in self.weight.slots[1:]
         }
 
+    def _is_on(self, switch: bool | str) -> bool:
+        return bool(getattr(self._hp, switch)) if isinstance(switch, str) else switch
+
     def _format_of(self, name: str, kind: State) -> Plain:
         hp, variant, level = self._hp, self._variant, level_of(kind)
+        if isinstance(kind, Signed) and variant.is_matrix and self._is_on(kind.per_slice):
+            return Plain(name, working_dtype(variant.weight_dtype), Level.ROW)
         if level is Level.TENSOR:
             dtype = variant.scalar_dtype
-        elif not isinstance(kind, Signed) or (getattr(hp, kind.exact) if isinstance(kind.exact, str) else kind.exact):
+        elif not isinstance(kind, Signed) or self._is_on(kind.exact):
             dtype = working_dtype(variant.weight_dtype)
         else:
             dtype = state_dtype(variant.weight_dtype, hp.state_dtype, variant.codable)

@@ -10,7 +10,7 @@ import torch
 
 from stepfuse.graph.hyperparameters import Hyperparameters, Kind, describe
 from stepfuse.graph.nodes import GRAD, Level, Node, walk
-from stepfuse.graph.rule import STARTED, Count, FromWeight, Rule, Signed
+from stepfuse.graph.rule import STARTED, Count, FromWeight, PerRow, Rule, Signed
 from stepfuse.graph.stages import REDUCTIONS, Program, program
 from stepfuse.graph.tracing import Weight, level_of, trace
 from stepfuse.graph.values import RuleError, Value, cast
@@ -140,10 +140,15 @@ def _build_action(rule: Rule, pairs: Choices, variant: Variant) -> Update:
 
 
 def _stays_in_its_rows(formats: Formats) -> bool:
-    """Whether the rule leaves alone, and needs nothing of, the entries that a sparse gradient does not store."""
+    """Whether the rule leaves alone, and needs nothing of, the rows that a sparse gradient does not name."""
     nodes = walk(
         [*formats.stores, *formats.stores.values(), *formats.group_stores.values()],
         lambda each: each.attr == GRAD_SQUARES,
     )
-    reaches_out = any(each.op in (*REDUCTIONS, "whole") or each.level in (Level.ROW, Level.COLUMN) for each in nodes)
-    return not (reaches_out or any(isinstance(e.kind, Signed) and e.kind.dense for e in formats.entries.values()))
+    reaches_out = any(
+        each.op == "whole" or each.level is Level.COLUMN or (each.op in REDUCTIONS and each.level is not Level.ROW)
+        for each in nodes
+    )
+    return not (
+        reaches_out or any(isinstance(e.kind, Signed | PerRow) and e.kind.dense for e in formats.entries.values())
+    )

@@ -5,14 +5,16 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import torch
 
 from stepfuse.graph.hyperparameters import describe
-from stepfuse.graph.nodes import Node
-from stepfuse.graph.rule import State
+from stepfuse.graph.nodes import SLICE, Level, Node
+from stepfuse.graph.rule import Signed, State
 from stepfuse.graph.stages import Program
+from stepfuse.graph.values import RuleError
 from stepfuse.storage.formats import Plain
 
 # The part of a group's settings that selects its programs.
@@ -64,6 +66,16 @@ class Update:
     obsolete: tuple[str, ...] = ()
     # The new value of each entry of state that the group holds. No program stores these.
     group_stores: Mapping[str, Node] = field(default_factory=dict)
+
+    @cached_property
+    def rows_are_slices(self) -> bool:
+        """Whether its row values belong to the slices of the first dimension, and not to the last two dimensions."""
+        lines = (each for each in self.entries.values() if each.format.level in (Level.ROW, Level.COLUMN))
+        kinds = {isinstance(each.kind, Signed) for each in lines}
+        kinds |= {each.attr == SLICE for program in self.programs.values() for each in program.line_sums}
+        if len(kinds) > 1:
+            raise RuleError("a rule can have values per slice, or per row and column, but not both")
+        return True in kinds
 
 
 class UpdateBuilder(ABC):

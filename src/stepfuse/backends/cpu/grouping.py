@@ -1,103 +1,110 @@
 """Finding the equal ids of sparse gradients without sorting them or copying their values.
 
-One serial pass deals the ids into buckets by hash. The threads then take a bucket each and link its equal ids,
+A thread deals each tensor's ids into buckets by hash. The threads then take a bucket each and link its equal ids,
 in input order, through a small hash table. A bucket is also a chunk of the sweep, so each row has one writer.
 """
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-from torch import Tensor
 
 from stepfuse.backends.cpu.job import GROUPING
 from stepfuse.backends.cpu.native import compile_kernel
 from stepfuse.backends.runner import IdOutOfRange
+from stepfuse.tensors.pooled import SparseIndex
 
-_IDS_PER_BUCKET, _MOST_BUCKETS = 2048, 1024
+_IDS_PER_BUCKET, _MOST_BUCKETS = 1024, 1024
 _MOST_IDS = 2**31 - 1
 # Up to four table slots per id: twice the ids, rounded up to a power of two.
 _SLOTS_PER_ID = 4
-_DEAL = ("source", "count", "limit", "buckets", "base", "cursors", "bounds", "ids", "positions")
+# Most buckets get a roomier table on the stack, where collisions are too rare to mislead the branch predictor.
+_STACK_SLOTS, _STACK_SLOTS_PER_ID = 16384, 8
+# One tensor's part of the job. The kernel sets the last two.
+_REQUEST = ("given", "sources", "weights", "count", "limit", "base", "first_bucket", "size", "is_dealt", "is_bad")
+_WORDS = {name: at for at, name in enumerate(_REQUEST)}
 
 
-def _fetches(words: Mapping[str, int], *names: str) -> str:
-    return "\n".join(f"    {name} = read(job, {words[name]}, int64)" for name in names)
+def _fetches(base: str, words: Mapping[str, int], *names: str) -> str:
+    return "; ".join(f"{name} = read({base}, {words[name]}, int64)" for name in names)
 
 
 _SOURCE = f"""\
-from numba import int32, int64
+from numba import float64, int32, int64
 
-from stepfuse.backends.cpu.lanes import read, take_ticket, write
+from stepfuse.backends.cpu.lanes import LANES, read, stack_bytes, store, take_ticket, wait_for, write
 
 GOLDEN = {0x9E3779B97F4A7C15 - 2**64}
 
 
-def deal(job):
-{_fetches({name: at for at, name in enumerate(_DEAL)}, *_DEAL)}
-    at = 0
-    while at < count:
-        key = read(source, at, int64)
-        if key < 0 or key >= limit:
-            return 1
-        bucket = (key * GOLDEN >> 54) & (buckets - 1)
-        write(cursors, bucket, read(cursors, bucket, int64) + 1)
-        at += 1
-    bucket = 0
-    while bucket < buckets:
-        size = read(cursors, bucket, int64)
-        write(cursors, bucket, base)
-        write(bounds, bucket, base)
-        base += size
-        bucket += 1
-    write(bounds, buckets, base)
-    at = 0
-    while at < count:
-        key = read(source, at, int64)
-        bucket = (key * GOLDEN >> 54) & (buckets - 1)
-        place = read(cursors, bucket, int64)
-        write(cursors, bucket, place + 1)
-        write(ids, place, key)
-        write(positions, place, int32(at))
-        at += 1
-    return 0
+def kernel(job):
+    {_fetches("job", GROUPING, *list(GROUPING)[GROUPING["tensors"] :])}
+    cursors, near_table = stack_bytes({8 * _MOST_BUCKETS}), stack_bytes({4 * _STACK_SLOTS})
+    ticket = take_ticket(job)
+    while ticket < tensors:
+        request = requests + ticket * {8 * len(_REQUEST)}
+        {_fetches("request", _WORDS, *_REQUEST[:-2])}
+        for bucket in range(size):
+            write(cursors, bucket, 0)
+        is_bad = False
+        for at in range(count):
+            key = read(given, at, int64)
+            is_bad |= (key < 0) | (key >= limit)
+            bucket = (key * GOLDEN >> 54) & (size - 1)
+            write(cursors, bucket, read(cursors, bucket, int64) + 1)
+        for bucket in range(size):
+            length = read(cursors, bucket, int64)
+            write(cursors, bucket, base)
+            write(bounds, first_bucket + bucket, base)
+            write(counts, first_bucket + bucket, length)
+            base += length
+        for at in range(count):
+            key = read(given, at, int64)
+            bucket = (key * GOLDEN >> 54) & (size - 1)
+            place = read(cursors, bucket, int64)
+            write(cursors, bucket, place + 1)
+            write(ids, place, key)
+            write(positions, place, read(sources, at, int32) if sources else int32(at))
+            if scales:
+                write(scales, place, read(weights, at, float64) if weights else 1.0)
+        write(request, {_WORDS["is_bad"]}, int64(is_bad))
+        take_ticket(request + {8 * _WORDS["is_dealt"]})
+        ticket = take_ticket(job)
 
-
-def link(job):
-{_fetches(GROUPING, "buckets", "bounds", "counts", "ids", "links", "heads", "slots")}
-    while True:
-        chunk = take_ticket(job)
-        if chunk >= buckets:
-            return 0
-        first = read(bounds, chunk, int64)
-        place = read(bounds, chunk + 1, int64)
-        table = slots + first * {4 * _SLOTS_PER_ID}
-        size = min(place - first, 1)
-        while size < 2 * (place - first):
+    request = requests
+    while ticket < tensors + buckets:
+        bucket = ticket - tensors
+        while bucket >= read(request, {_WORDS["first_bucket"]}, int64) + read(request, {_WORDS["size"]}, int64):
+            request += {8 * len(_REQUEST)}
+        wait_for(request + {8 * _WORDS["is_dealt"]}, 1)
+        first, count = read(bounds, bucket, int64), read(counts, bucket, int64)
+        size = LANES
+        while size < 2 * count or size < min({_STACK_SLOTS_PER_ID} * count, {_STACK_SLOTS}):
             size *= 2
-        slot = 0
-        while slot < size:
-            write(table, slot, int32(-1))
-            slot += 1
+        table = near_table if size <= {_STACK_SLOTS} else slots + first * {4 * _SLOTS_PER_ID}
+        for slot in range(0, size, LANES):
+            store(table, slot, LANES, int32(-1))
         groups = first
-        while place > first:
-            place -= 1
+        for place in range(first, first + count):
             key = read(ids, place, int64)
             slot = (key * GOLDEN >> 28) & (size - 1)
-            group = read(table, slot, int32)
-            while group >= 0 and read(ids, read(heads, group, int32), int64) != key:
+            while True:
+                # An id that is new stands in for its own predecessor, so that both cases take one path.
+                last = int64(read(table, slot, int32))
+                before = last + ((last >> 63) & (place + 1))
+                if read(ids, before, int64) == key:
+                    break
                 slot = (slot + 1) & (size - 1)
-                group = read(table, slot, int32)
-            if group < 0:
-                write(table, slot, int32(groups))
-                write(links, place, int32(-1))
-                write(heads, groups, int32(place))
-                groups += 1
-            else:
-                write(links, place, read(heads, group, int32))
-                write(heads, group, int32(place))
-        write(counts, chunk, groups - first)
+            write(table, slot, int32(place))
+            write(links, before, int32(place))
+            write(links, place, int32(-1))
+            write(heads, groups, int32(place))
+            groups -= last >> 63
+        write(counts, bucket, groups - first)
+        ticket = take_ticket(job)
+    return 0
 """
 
 
@@ -105,39 +112,38 @@ class Grouping:
     """The scratch arrays of one batch, which keep the size of its largest step."""
 
     def __init__(self) -> None:
-        self._job = np.zeros(len(GROUPING), np.int64)
-        self.address = self._job.ctypes.data
-        self._deal, self.link = compile_kernel(_SOURCE, "deal"), compile_kernel(_SOURCE, "link")
+        self._job = array("q", [0] * len(GROUPING))
+        self.address, self.kernel = self._job.buffer_info()[0], compile_kernel(_SOURCE)
         self._arrays: dict[str, np.ndarray] = {}
-        self._cursors, self._request = np.zeros(_MOST_BUCKETS, np.int64), np.zeros(len(_DEAL), np.int64)
-        self._cursors_address, self._request_address = self._cursors.ctypes.data, self._request.ctypes.data
+        self._requests, self._room = array("q"), (0, 0, False)
 
-    def _reserve(self, name: str, length: int, dtype: type) -> int:
-        if name not in self._arrays or len(self._arrays[name]) < length:
-            self._arrays[name] = np.empty(length + length // 4, dtype)
-            self._job[GROUPING[name]] = self._arrays[name].ctypes.data
-        return int(self._job[GROUPING[name]])
+    def _reserve(self, ids: int, buckets: int, has_weights: bool) -> None:
+        lengths = dict.fromkeys(("bounds", "counts"), 2 * buckets) | dict.fromkeys(("positions", "links", "heads"), ids)
+        lengths |= {"ids": 2 * ids, "scales": 2 * ids * has_weights, "slots": ids * _SLOTS_PER_ID}
+        for name, length in lengths.items():
+            self._arrays[name] = np.empty(length, np.int32)
+            self._job[GROUPING[name]] = self._arrays[name].ctypes.data if length else 0
+        self._room = ids, buckets, has_weights
 
-    def deal(self, all_ids: Sequence[Tensor], limits: list[int]) -> list[int]:
-        """Check the ids and fill the buckets. Returns how many buckets each tensor has."""
-        lengths = list(map(Tensor.numel, all_ids))
-        buckets = [min(1 << (length // _IDS_PER_BUCKET).bit_length(), _MOST_BUCKETS) for length in lengths]
-        total = sum(lengths)
+    def prepare(self, indexes: Sequence[SparseIndex], lengths: Sequence[int], limits: Sequence[int]) -> list[int]:
+        """Set up the job of `kernel`. Returns how many buckets each tensor has."""
+        words: list[int] = []
+        sizes, total, buckets = [], 0, 0
+        for index, length, limit in zip(indexes, lengths, limits, strict=True):
+            sizes.append(size := min(1 << (length // _IDS_PER_BUCKET).bit_length(), _MOST_BUCKETS))
+            words += *index.addresses(), length, limit, total, buckets, size, 0, 0
+            total, buckets = total + length, buckets + size
         if total > _MOST_IDS:
             raise ValueError(f"the sparse gradients of one step hold {total} ids, and the limit is {_MOST_IDS}")
-        bounds = self._reserve("bounds", sum(buckets) + 1, np.int64)
-        ids, positions = self._reserve("ids", total, np.int64), self._reserve("positions", total, np.int32)
-        self._reserve("counts", sum(buckets), np.int64)
-        for name, length in (("links", total), ("heads", total), ("slots", total * _SLOTS_PER_ID)):
-            self._reserve(name, length, np.int32)
-        base = 0
-        for member, (length, count, limit) in enumerate(zip(lengths, buckets, limits, strict=True)):
-            source = all_ids[member].data_ptr()
-            self._cursors[:count] = 0
-            self._request[:] = source, length, limit, count, base, self._cursors_address, bounds, ids, positions
-            if self._deal(self._request_address):
-                raise IdOutOfRange(member)
-            base += length
-            bounds += 8 * count
-        self._job[GROUPING["ticket"]], self._job[GROUPING["buckets"]] = 0, sum(buckets)
-        return buckets
+        has_weights = any(words[_WORDS["weights"] :: len(_REQUEST)])
+        if total > self._room[0] or buckets > self._room[1] or has_weights != self._room[2]:
+            self._reserve(max(total + total // 4, self._room[0]), max(2 * buckets, self._room[1]), has_weights)
+        job, self._requests = self._job, array("q", words)
+        job[GROUPING["ticket"]], job[GROUPING["tensors"]], job[GROUPING["buckets"]] = 0, len(sizes), buckets
+        job[GROUPING["requests"]] = self._requests.buffer_info()[0]
+        return sizes
+
+    def check(self) -> None:
+        """Raise if the kernel has met an id out of range."""
+        if 1 in (are_bad := self._requests[_WORDS["is_bad"] :: len(_REQUEST)]):
+            raise IdOutOfRange(are_bad.index(1))

@@ -25,7 +25,20 @@ JOB = _numbered(
 # A task is a run of operations on one chunk of a tensor. It waits until `after` of that tensor's tasks are done.
 TASK = _numbered("tensor", "after", "first", "last", "chunk", "chunks", "partials", "first_bucket")
 # The job of the kernel that links equal sparse ids: see grouping.py.
-GROUPING = _numbered(*_TICKET, "buckets", "bounds", "counts", "ids", "positions", "links", "heads", "slots")
+GROUPING = _numbered(
+    *_TICKET,
+    "tensors",
+    "buckets",
+    "requests",
+    "bounds",
+    "counts",
+    "ids",
+    "positions",
+    "scales",
+    "links",
+    "heads",
+    "slots",
+)
 
 # Stage s has the operations 3s + each of these. The last adds up the sums of the sweep's chunks.
 PROLOGUE, SWEEP, FINISH = range(3)

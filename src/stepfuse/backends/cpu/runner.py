@@ -26,11 +26,13 @@ from stepfuse.backends.tables import TableRunner
 from stepfuse.graph.hyperparameters import read_numbers
 from stepfuse.graph.nodes import Level, Node
 from stepfuse.graph.stages import Program
+from stepfuse.tensors.pooled import SparseIndex
 
 # Below this many elements, waking the threads costs more than they save.
 _SMALLEST_SHARED_SWEEP = 49152
 # A sparse row costs at least a cache miss, which is worth about this many elements.
 _ROW_COST = 64
+_FEWEST_SHARED_IDS = 4096
 
 
 @cache
@@ -126,16 +128,21 @@ class CpuRunner(TableRunner):
             for call, results in zip(program.calls, call_results(program, self.members, operands), strict=True):
                 self._work[program.places[call] :: len(program.places)] = array("d", results)
         if self._grouping:
-            self._group_ids(self._grouping, operands.ids)
+            self._group_ids(self._grouping, operands.indexes)
 
-    def _group_ids(self, grouping: Grouping, ids: Sequence[Tensor]) -> None:
+    def _group_ids(self, grouping: Grouping, indexes: Sequence[SparseIndex]) -> None:
         geometries = [member.geometry for member in self.members]
-        buckets = dict(enumerate(grouping.deal(ids, [each.height for each in geometries])))
+        lengths = [each.ids.numel() for each in indexes]
+        buckets = dict(enumerate(grouping.prepare(indexes, lengths, [each.height for each in geometries])))
         if buckets != self._chunks:
             self._split(buckets)
-        cost = sum(some.numel() * (each.width + _ROW_COST) for some, each in zip(ids, geometries, strict=True))
+        cost = sum(length * (each.width + _ROW_COST) for length, each in zip(lengths, geometries, strict=True))
         self._is_worth_sharing = cost >= _SMALLEST_SHARED_SWEEP
-        self._call(grouping.link, grouping.address)
+        if sum(lengths) >= _FEWEST_SHARED_IDS:
+            run_on_team(grouping.kernel, grouping.address, self)
+        else:
+            grouping.kernel(grouping.address)
+        grouping.check()
 
     def _call(self, kernel: ctypes._CFunctionType, job: int) -> None:
         if self._is_worth_sharing:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 
 import torch
 
@@ -12,13 +12,15 @@ from stepfuse.backends.cpu.lanes import LANES
 from stepfuse.backends.printer import Printer, literal, type_name
 from stepfuse.backends.runner import FIELDS
 from stepfuse.graph.nodes import BLOCK_SIZE, COUNT_LIMIT, Level, Node, walk
-from stepfuse.graph.stages import Program, Stage, is_sweep_input
+from stepfuse.graph.stages import Program, Stage, is_sweep_input, row_sum_passes
 from stepfuse.graph.values import constant
 
 # How many distinct rows ahead a sparse walk prefetches, and how much of each.
 _ROWS_AHEAD, _PREFETCHED_ELEMENTS = 12, 512
 _BYTES_AHEAD = 2048
 _SPARSE_SEGMENT = 1024
+# How many vectors of a row are added up at a time.
+PANEL = 4
 _HALVES = (torch.bfloat16, torch.float16)
 # For each kind of reduction: how two results combine, and the result of nothing.
 _COMBINE = {
@@ -74,6 +76,8 @@ class _CpuPrinter(Printer):
         self.constants: dict[str, str] = {}
         self.segment_size = BLOCK_SIZE if program.has_blocks else _SPARSE_SEGMENT
         self.stage, self.stage_index = program.stages[0], 0
+        # What a sparse walk has computed for the row that it is at.
+        self.row_values: set[Node] = set()
 
     def name(self, value: Node) -> str:
         # A row's value is a scalar in one stage and a vector in another, and a variable has one type.
@@ -124,7 +128,7 @@ class _CpuPrinter(Printer):
                 self.audit()
             if self.sparse:
                 self.fetch("job", JOB, "grouping")
-                self.fetch("grouping", GROUPING, "bounds", "counts", "ids", "positions", "links", "heads")
+                self.fetch("grouping", GROUPING, "bounds", "counts", "ids", "positions", "scales", "links", "heads")
             with self.block("while True:"):
                 self.take_task()
                 for index, stage in enumerate(self.program.stages):
@@ -258,7 +262,8 @@ class _CpuPrinter(Printer):
             self.start_reductions(along)
             if self.program.has_blocks and stage.domain is Level.ELEMENT:
                 self.count_blocks()
-                self.all_blocks(stage)
+                with self.each_block():
+                    self.span(stage)
             else:
                 self.emit("start = base", "stop = base + width")
                 self.span(stage)
@@ -275,18 +280,17 @@ class _CpuPrinter(Printer):
             f"width = {self.field('width')}", f"blocks = (width + {self.segment_size - 1}) // {self.segment_size}"
         )
 
-    def one_block(self, stage: Stage) -> None:
+    def locate_block(self) -> None:
         """Block number `block` of row number `line`."""
         self.emit("base = line * width", f"start = base + block * {self.segment_size}")
         self.emit(f"stop = min(start + {self.segment_size}, base + width)")
-        if self.sparse and self.grad in self.sweep_operands(stage):
-            self.sum_duplicates()
-        self.span(stage)
 
-    def all_blocks(self, stage: Stage) -> None:
+    @contextmanager
+    def each_block(self) -> Iterator[None]:
         self.emit("block = 0")
         with self.block("while block < blocks:"):
-            self.one_block(stage)
+            self.locate_block()
+            yield
             self.emit("block += 1")
 
     def block_walk(self, stage: Stage) -> None:
@@ -295,7 +299,8 @@ class _CpuPrinter(Printer):
         self.emit("piece = chunk * share", "end = min(piece + share, size)")
         self.emit("line = piece // max(blocks, 1)", "block = piece - line * blocks")
         with self.block("while piece < end:"):
-            self.one_block(stage)
+            self.locate_block()
+            self.span(stage)
             self.emit("piece += 1", "block += 1")
             with self.block("if block == blocks:"):
                 self.emit("line += 1", "block = 0")
@@ -304,6 +309,7 @@ class _CpuPrinter(Printer):
         self.count_blocks()
         self.emit(f"near = min(width, {_PREFETCHED_ELEMENTS})", "group = read(bounds, first_bucket + chunk, int64)")
         self.emit("end = group + read(counts, first_bucket + chunk, int64)")
+        self.emit(f"sums = stack_bytes({8 * self.segment_size})", "summed = sums")
         with self.block("while group < end:"):
             self.emit(f"ahead = read(heads, min(group + {_ROWS_AHEAD}, end - 1), int32)")
             for operand in self.sweep_operands(stage):
@@ -311,9 +317,52 @@ class _CpuPrinter(Printer):
                     line = "read(positions, ahead, int32)" if operand is self.grad else "read(ids, ahead, int64)"
                     size = operand.dtype.itemsize
                     self.emit(f"prefetch({self.pointer_name(operand)} + {line} * width * {size}, near * {size})")
+                elif operand.level is Level.ROW:
+                    self.emit(
+                        f"prefetch({self.pointer_name(operand)} + read(ids, ahead, int64) * {operand.dtype.itemsize}, 1)"
+                    )
             self.emit("head = read(heads, group, int32)", "line = read(ids, head, int64)")
-            self.all_blocks(stage)
+            self.visit_row(stage)
             self.emit("group += 1")
+
+    def visit_row(self, stage: Stage) -> None:
+        """A pass for each depth of row sums, and one that stores. The row stays in the cache between them."""
+        passes = row_sum_passes(stage)
+        for number, sums in enumerate([*passes, []]):
+            roots = [each.args[0] for each in sums] or stage.sweep_roots
+            nodes = walk(roots, lambda each: is_sweep_input(each) or each in self.row_values)
+            self.row_values.update(
+                self.compute([each for each in nodes if each.level is Level.ROW], self.is_known, self.leaf)
+            )
+            zeros = {each: self.constant(constant(0.0, each.dtype)) for each in sums}
+            self.emit(*(f"{self.name(each)}_lanes = spread({zero})" for each, zero in zeros.items()))
+            with self.each_block():
+                if self.grad in self.sweep_operands(stage):
+                    with self.block("if blocks > 1:") if number else nullcontext():
+                        self.sum_duplicates()
+                if sums:
+                    self.add_along_row(zeros, [each for each in nodes if each.level is Level.BLOCK])
+                else:
+                    self.span(stage)
+            self.emit(*(f"{self.name(each)} = lane_add({self.name(each)}_lanes)" for each in sums))
+            self.row_values.update(sums)
+        for to, value in stage.stores.items():
+            if to.level is Level.ROW:
+                self.emit(self.write(self.pointer_name(to), "line", self.name(value)))
+        self.row_values.clear()
+
+    def add_along_row(self, zeros: Mapping[Node, str], per_block: list[Node]) -> None:
+        self.compute(per_block, self.is_known, self.leaf)
+        self.emit("i = start")
+        with self.block("while i < stop:"):
+            self.elements([each.args[0] for each in zeros], {}, set(per_block))
+            for each, zero in zeros.items():
+                lanes = f"{self.name(each)}_lanes"
+                self.emit(f"{lanes} = add({lanes}, first_lanes({self.name(each.args[0])}, n, {zero}))")
+            self.emit(f"i += {LANES}")
+
+    def is_known(self, value: Node) -> bool:
+        return value.level is Level.TENSOR or value in self.row_values
 
     def is_per_span(self, value: Node) -> bool:
         """Whether it is one number for all of `start` to `stop`, and not one for the whole tensor."""
@@ -337,30 +386,37 @@ class _CpuPrinter(Printer):
         assert self.grad is not None
         values, stored, dtype = self.pointer_name(self.grad), self.grad.dtype, self.summed_dtype()
         entry = f"{values} + (read(positions, {{}}, int32) * width - base) * {stored.itemsize}"
-        self.emit(f"summed = {entry.format('head')}", "link = read(links, head, int32)")
-        with self.block("if link >= 0:" if stored is dtype else "if True:"):
-            self.emit(f"summed = stack_bytes({8 * self.segment_size}) - start * {dtype.itemsize}", "i = start")
+        self.emit(f"summed = {entry.format('head')}")
+        is_own_row = "(read(links, head, int32) < 0) & (scales == 0)" if stored is dtype else "False"
+        with self.block(f"if not ({is_own_row}):"):
+            self.emit(f"summed = sums - start * {dtype.itemsize}", "i = start")
             with self.block("while i < stop:"):
-                self.emit(f"store(summed, i, {LANES}, {carrier(dtype)}(0))", f"i += {LANES}")
-            self.emit("link = head", "scout = read(links, head, int32)", "lead = 0")
-            with self.block("while link >= 0:"):
-                with self.block(f"while scout >= 0 and lead < {_ROWS_AHEAD}:"):
-                    size = stored.itemsize
-                    self.emit(f"prefetch({entry.format('scout')} + start * {size}, (stop - start) * {size})")
-                    self.emit("scout = read(links, scout, int32)", "lead += 1")
-                self.emit(f"entry = {entry.format('link')}", "i = start")
-                with self.block("while i < stop:"):
-                    new = self.convert(f"load(entry, i, min(stop - i, {LANES}), {carrier(stored)})", stored, dtype)
-                    self.emit(f"store(summed, i, {LANES}, add(load(summed, i, {LANES}, {carrier(dtype)}), {new}))")
-                    self.emit(f"i += {LANES}")
-                self.emit("link = read(links, link, int32)", "lead -= 1")
+                self.sum_panel(entry, stored, dtype)
+
+    def sum_panel(self, entry: str, stored: torch.dtype, dtype: torch.dtype) -> None:
+        """Add up a few vectors' worth of all duplicates in registers."""
+        panel, size = range(PANEL), stored.itemsize
+        self.emit(*(f"n{at} = min(stop - i - {at * LANES}, {LANES})" for at in panel))
+        self.emit(*(f"sum{at} = spread({carrier(dtype)}(0))" for at in panel))
+        self.emit("link = head", "scout = read(links, head, int32) if i == start else int32(-1)", "lead = 0")
+        with self.block("while link >= 0:"):
+            with self.block(f"while scout >= 0 and lead < {_ROWS_AHEAD}:"):
+                self.emit(f"prefetch({entry.format('scout')} + start * {size}, (stop - start) * {size})")
+                self.emit("scout = read(links, scout, int32)", "lead += 1")
+            self.emit(f"entry = {entry.format('link')}")
+            self.emit(f"scale = {carrier(dtype)}(read(scales, link, float64) if scales else 1.0)")
+            for at in panel:
+                new = self.convert(f"load(entry, i + {at * LANES}, n{at}, {carrier(stored)})", stored, dtype)
+                self.emit(f"sum{at} = add(sum{at}, mul({new}, scale))")
+            self.emit("link = read(links, link, int32)", "lead -= 1")
+        self.emit(*(f"store(summed, i + {at * LANES}, {LANES}, sum{at})" for at in panel), f"i += {PANEL * LANES}")
 
     def elements(self, roots: list[Node], stores: dict[Node, Node], known: set[Node]) -> None:
         """The start of a loop body over `start` to `stop`: compute `roots`, and store the element-wise `stores`."""
         self.emit(f"n = min(stop - i, {LANES})")
 
         def is_known(value: Node) -> bool:
-            return value.level is Level.TENSOR or value in known
+            return self.is_known(value) or value in known
 
         roots = [*roots, *stores.values()]
         computed = self.compute(roots, is_known, self.leaf)
@@ -388,7 +444,7 @@ class _CpuPrinter(Printer):
 
     def span(self, stage: Stage) -> None:
         """Elements `start` to `stop`. Values that need a block's maximum wait for a second loop."""
-        nodes = walk(stage.sweep_roots, is_sweep_input)
+        nodes = walk(stage.sweep_roots, lambda each: is_sweep_input(each) or each in self.row_values)
         maxima = [each for each in nodes if each.op == "block_max"]
         late = set(maxima)
         for each in nodes:
@@ -399,9 +455,7 @@ class _CpuPrinter(Printer):
         carried = [each for each in needed_late if each not in late and each.level in (Level.ELEMENT, Level.COLUMN)]
         stores = {to: value for to, value in stage.stores.items() if to.level is stage.domain}
 
-        self.compute(
-            [each for each in per_block if each not in late], lambda each: each.level is Level.TENSOR, self.leaf
-        )
+        self.compute([each for each in per_block if each not in late], self.is_known, self.leaf)
         self.start_reductions(maxima)
         self.emit(*(f"{self.name(each)}_kept = stack_bytes({BLOCK_SIZE * 8})" for each in carried))
         self.emit("i = start")

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from stepfuse.backends.runner import COUNT_LIMIT, CountsFull, Member
 from stepfuse.backends.whole import apply_whole, stackable
-from stepfuse.graph.nodes import Level, Node
+from stepfuse.graph.nodes import SLICE, Level, Node
 
 _TRACERS = tuple(getattr(torch._C._TorchDispatchModeKey, name) for name in ("PROXY", "FAKE", "FUNCTIONAL"))
 
@@ -38,7 +38,7 @@ def offsets_like(model: Tensor, start: int) -> Tensor:
 def line_sum(reduction: Node, x: Tensor) -> Tensor:
     """The sum of `x` with the reach of this reduction: a row, a column or a matrix."""
     dims = {Level.ROW: (-1,), Level.COLUMN: (-2,), Level.MATRIX: (-2, -1)}[reduction.level]
-    return x.sum(dims, keepdim=True)
+    return x.sum(tuple(range(1, x.dim())) if reduction.attr == SLICE else dims, keepdim=True)
 
 
 def split_like(flat: Tensor, models: Sequence[Tensor]) -> list[Tensor]:

@@ -34,7 +34,7 @@ class EagerRunner(Runner):
 
     def _new_inner(self, tensorwise: bool) -> Runner:
         is_narrow = any(each.dtype.itemsize < 4 for each in self.program.slots)
-        if tensorwise or (self.program.sparse and is_narrow):
+        if tensorwise or (self.program.sparse and (is_narrow or self.program.has_lines)):
             return TensorwiseRunner(self.program, self.members, self.device)
         # Waves that suit a cache would show an observer more calls than a device gets.
         multitensor = RowsRunner if self.program.sparse else MultiTensorRunner

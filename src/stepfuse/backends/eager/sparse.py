@@ -5,23 +5,32 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
 from stepfuse.backends.eager.multitensor import MultiTensorRunner
 from stepfuse.backends.eager.operands import is_tracing
 from stepfuse.backends.runner import IdOutOfRange, Member, Number, Operands
 from stepfuse.graph.nodes import Level, walk
 from stepfuse.storage.choice import working_dtype
+from stepfuse.tensors.pooled import SparseIndex
 from stepfuse.tensors.sparse import add_rows
 
 
-def summed_rows(ids: Tensor, values: Tensor, member: Member, at: int) -> tuple[Tensor, Tensor]:
+def summed_rows(index: SparseIndex, values: Tensor, member: Member, at: int) -> tuple[Tensor, Tensor]:
     """The rows that the ids name, once each, and the sum of the values for each."""
-    height, width = member.geometry.height, member.geometry.width
+    ids, height, width = index.ids, member.geometry.height, member.geometry.width
     if not is_tracing() and ids.numel() and not 0 <= ids.min() <= ids.max() < height:
         raise IdOutOfRange(at)
-    rows, inverse = ids.unique(return_inverse=True)
-    values = values.reshape(ids.shape[0], width).to(working_dtype(values.dtype))
-    return rows, add_rows(values.new_zeros(rows.shape[0], width), inverse, values)
+    values = values.reshape(values.shape[0], width).to(working_dtype(values.dtype))
+    if index.sources is None:
+        rows, inverse = ids.unique(return_inverse=True)
+        return rows, add_rows(values.new_zeros(rows.shape[0], width), inverse, values)
+    # Each distinct id is a bag of the rows that it takes.
+    ids, order = ids.sort(stable=True)
+    rows, counts = ids.unique_consecutive(return_counts=True)
+    weights = None if index.weights is None else index.weights[order].to(values.dtype)
+    starts = counts.cumsum(0) - counts
+    return rows, embedding_bag(index.sources[order].long(), values, starts, mode="sum", per_sample_weights=weights)
 
 
 class RowsRunner(MultiTensorRunner):
@@ -32,7 +41,7 @@ class RowsRunner(MultiTensorRunner):
     def bind(self, operands: Operands) -> None:
         super().bind(operands)
         assert self.program.grad
-        entries = operands.ids, self._tensors[self.program.grad], self.members, range(len(self.members))
+        entries = operands.indexes, self._tensors[self.program.grad], self.members, range(len(self.members))
         self._rows, sums = zip(*map(summed_rows, *entries), strict=True)
         self._tensors[self.program.grad] = list(sums)
         self._waves.clear()

@@ -26,6 +26,7 @@ from stepfuse.backends.runner import Member, Number, Operands, Runner
 from stepfuse.graph.hyperparameters import read_number
 from stepfuse.graph.nodes import Level, Node, walk
 from stepfuse.graph.stages import Program, Stage, is_prologue_input, is_sweep_input
+from stepfuse.tensors.pooled import SparseIndex
 
 
 def _on_host(number: Number) -> Tensor:
@@ -57,13 +58,15 @@ class _Part:
         self.rows: Tensor | None = None
         self.shape = self.model.shape
 
-    def group_ids(self, grad: Node, ids: Tensor, at: int) -> None:
+    def group_ids(self, grad: Node, index: SparseIndex, at: int) -> None:
         """Narrow the walk to the rows that the ids name."""
-        self.rows, self.values[grad] = summed_rows(ids, self.slots.pop(grad), self.member, at)
+        self.rows, self.values[grad] = summed_rows(index, self.slots.pop(grad), self.member, at)
         self.shape = self.values[grad].shape
         for slot, tensor in self.slots.items():
             if slot.level is Level.ELEMENT:
                 self.slots[slot] = tensor.view(self.member.geometry.height, self.member.geometry.width)
+            elif slot.level is Level.ROW:
+                self.slots[slot] = tensor.view(-1, 1)
 
     def read(self, slot: Node) -> Tensor:
         """A copy, since results are written in place and autograd may have saved this."""
@@ -145,7 +148,7 @@ class TensorwiseRunner(Runner):
             slots = dict(zip(program.slots, map(as_real, operands.tensors[at::count]), strict=True))
             self._parts.append(part := _Part(member, slots, operands.settings[member.group]))
             if program.sparse and program.grad:
-                part.group_ids(program.grad, operands.ids[at], at)
+                part.group_ids(program.grad, operands.indexes[at], at)
             for slot in () if tracing else program.counts:
                 # vmap hides the values of a batch, and a count is the same throughout it.
                 check_counts(torch.func.debug_unwrap(slots[slot]).flatten().tolist())

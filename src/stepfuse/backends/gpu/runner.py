@@ -102,7 +102,7 @@ class GpuRunner(TableRunner):
         self._rows[:, :SETTINGS], self._geometry = facts, dict(zip(FIELDS, facts.T, strict=True))
         self._rows[:, SETTINGS] = [starts[1] + self._groups[each.group] * shapes[1][1] for each in members]
         self._addresses = self._rows[:, FIRST_ADDRESS:].T
-        self._ids = np.zeros((2, count), np.int64)  # addresses and lengths
+        self._indexes = np.zeros((4, count), np.int64)  # three addresses and a length
         self._divide()
         self._launches: list[_Launches] = []
         self._held: list[Tensor] = []
@@ -112,7 +112,7 @@ class GpuRunner(TableRunner):
 
     def _divide(self) -> None:
         self._chunks = {
-            walk: sparse_chunks(self.program, self._geometry, self._ids[0], self._ids[1], table)
+            walk: sparse_chunks(self.program, self._geometry, self._indexes, table)
             if walk.sparse
             else dense_chunks(self.program, walk, self._geometry, table)
             for walk, table in self._tables.items()
@@ -144,7 +144,7 @@ class GpuRunner(TableRunner):
     def bind(self, operands: Operands) -> None:
         program, self.settings = self.program, operands.settings
         if sparse := SPARSE in self._tables:
-            self._ids[:] = [each.data_ptr() for each in operands.ids], [each.numel() for each in operands.ids]
+            self._indexes.T[:] = [(*each.addresses(), each.ids.numel()) for each in operands.indexes]
             self._divide()
         if sparse or not self._launches:
             self.compile()
@@ -183,7 +183,7 @@ class GpuRunner(TableRunner):
         if not chunks.lengths["first_id"]:
             return (0,) * (len(Runs._fields) + 1)
         keys = torch.empty(chunks.lengths["first_id"], dtype=torch.int64, device=self.device)
-        grid = len(self.members), _sharers(int(self._ids[1].max()))
+        grid = len(self.members), _sharers(int(self._indexes[-1].max()))
         self._kernel("make_keys", FLAT_THREADS).launch(
             *grid, *self._table_arguments, self._entries(SPARSE), keys.data_ptr()
         )

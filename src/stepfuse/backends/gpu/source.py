@@ -25,7 +25,7 @@ from stepfuse.backends.gpu.spelling import (
 )
 from stepfuse.backends.gpu.walks import BRANCHES, FLAT_CHUNK, FLAT_TILE, PER_THREAD, SPARSE, Walk, walk_of
 from stepfuse.graph.nodes import Level, Node, walk
-from stepfuse.graph.stages import Program, Stage, is_prologue_input, is_sweep_input
+from stepfuse.graph.stages import Program, Stage, is_prologue_input, is_sweep_input, row_sum_passes
 
 _HEADER = """\
 import triton
@@ -67,6 +67,8 @@ class _KernelPrinter(TritonPrinter):
     def __init__(self, program: Program) -> None:
         super().__init__(program)
         self.grad = gradient_slot(program) if program.sparse else program.grad
+        # What a sparse walk has computed for the rows that it is at.
+        self.row_values: set[Node] = set()
 
     def stage_kernels(self, index: int, stage: Stage) -> None:
         self.stage, self.way, self.coarse = stage, walk_of(self.program, stage), coarse_values(stage)
@@ -209,8 +211,11 @@ class _KernelPrinter(TritonPrinter):
         self.fetch("width", "blocks")
         self.emit("block = chunk % blocks", "first_slot = chunk // blocks * ROWS")
         self.emit("slot = first_slot + tl.arange(0, ROWS)[:, None]")
-        self.emit("column = tl.arange(0, COLUMNS)[None, :]", "left = block * COLUMNS")
-        self.emit("room = tl.minimum(width - left, COLUMNS).to(tl.int32)")
+        self.emit("column = tl.arange(0, COLUMNS)[None, :]")
+        self.locate_block()
+
+    def locate_block(self) -> None:
+        self.emit("left = block * COLUMNS", "room = tl.minimum(width - left, COLUMNS).to(tl.int32)")
 
     def rows_walk(self) -> None:
         self.fetch("matrices", "height", "strips")
@@ -264,7 +269,7 @@ class _KernelPrinter(TritonPrinter):
         with self.kernel("add_duplicates", self.walk_arguments() | {"stride": None}, tiled=True):
             self.locate_chunk()
             self.locate_tile()
-            self.fetch("first_id", "id_count")
+            self.fetch("first_id", "id_count", "sources", "weights")
             with self.block(f"if first_slot // 2 * {BRANCHES} < id_count:"):
                 self.emit(f"low = first_id + slot // 2 * {BRANCHES}", "begins = slot % 2 == 1")
                 self.find_run(f"tl.load(runs + tl.minimum(low + slot % 2 * {BRANCHES - 1}, first_id + id_count - 1))")
@@ -274,9 +279,11 @@ class _KernelPrinter(TritonPrinter):
                 self.emit(f"terms = tl.where(due, tl.minimum((length - rank + stride - 1) // stride, {BRANCHES}), 0)")
                 self.emit(f"gradient = tl.full((ROWS, COLUMNS), 0.0, {carrier(self.summed_dtype())})")
                 with self.block("if stride == 1:"):
-                    self.add_terms(self.given_row("rank + term", "term < terms"))
+                    self.add_given_rows("rank + term")
                 with self.block("else:"):
-                    self.add_terms(f"tl.load({self.node('rank + term * stride')}, mask=mask & (term < terms), other=0)")
+                    with self.each_term():
+                        node = self.node("rank + term * stride")
+                        self.emit(f"gradient += tl.load({node}, mask=mask & (term < terms), other=0)")
                 self.emit(f"tl.store({self.node('rank')}, gradient, mask=mask)")
 
     def find_run(self, run: str) -> None:
@@ -287,32 +294,79 @@ class _KernelPrinter(TritonPrinter):
         slot = f"(start - first_id + {rank}) // {BRANCHES} * 2 + ({rank} == 0).to(tl.int64)"
         return f"trees + ({self.entry('tree')} + left + ({slot}) * width) + column"
 
-    def given_row(self, rank: str, wanted: str) -> str:
-        """The gradient's values for the key of that rank in the run."""
+    def add_given_rows(self, rank: str) -> None:
+        """Add the gradient's values for the key of that rank in the run, for each `term`."""
         assert self.grad is not None
-        line = f"(tl.load(order + start + {rank}, mask={wanted}) - first_id)"
-        values = (
-            f"tl.load({self.pointer(self.grad)} + ({line} * width + left) + column, mask=mask & ({wanted}), other=0)"
-        )
-        return self.convert(values, self.grad.dtype, self.summed_dtype())
+        dtype = self.summed_dtype()
+        with self.each_term():
+            self.emit("wanted = term < terms", f"given = tl.load(order + start + {rank}, mask=wanted) - first_id")
+            self.emit(f"scale = tl.full((ROWS, 1), 1.0, {carrier(dtype)})")
+            with self.block("if weights != 0:"):
+                weight = f"tl.load({as_pointer('weights', torch.float64)} + given, mask=wanted, other=0)"
+                self.emit(f"scale = {self.convert(weight, torch.float64, dtype)}")
+            with self.block("if sources != 0:"):
+                self.emit(f"given = tl.load({as_pointer('sources', torch.int32)} + given, mask=wanted).to(tl.int64)")
+            values = (
+                f"tl.load({self.pointer(self.grad)} + (given * width + left) + column, mask=mask & wanted, other=0)"
+            )
+            self.emit(f"gradient += {self.convert(values, self.grad.dtype, dtype)} * scale")
 
-    def add_terms(self, term: str) -> None:
+    @contextmanager
+    def each_term(self) -> Iterator[None]:
         self.emit("term = tl.full((), 0, tl.int32)", "most = tl.max(terms.to(tl.int32))")
         with self.block("while term < most:"):
-            self.emit(f"gradient += {term}", "term += 1")
+            yield
+            self.emit("term += 1")
 
     def sparse_walk(self) -> None:
-        """Each row of the tile takes a run. A long one's sum is at the root of its tree."""
-        self.fetch("first_id", "id_count")
+        """Each row of the tile takes a run. Values per row need all of it, so then the first block's tile goes along."""
+        has_rows = any(
+            each.level is Level.ROW for each in (*walk(self.stage.sweep_roots, is_sweep_input), *self.stage.stores)
+        )
+        self.fetch("first_id", "id_count", "sources", "weights")
         self.emit("first_run = tl.load(runs + first_id)", "last_run = tl.load(runs + first_id + id_count - 1)")
-        with self.block("if first_run + first_slot <= last_run:"):
-            self.emit("lines = first_run + slot <= last_run", "mask = lines & (column < room)")
+        with self.block(f"if (first_run + first_slot <= last_run){' & (block == 0)' * has_rows}:"):
+            self.emit("lines = first_run + slot <= last_run")
             self.find_run("tl.minimum(first_run + slot, last_run)")
-            self.emit(f"gradient = tl.load({self.node('start * 0')}, mask=mask & (length > {BRANCHES}), other=0)")
             self.emit(f"terms = tl.where(lines & (length <= {BRANCHES}), length, 0).to(tl.int32)")
-            self.add_terms(self.given_row("term", "term < terms"))
-            self.emit(f"line = tl.load(keys + start) - (member << {ID_BITS})", "base = line * width + left")
-            self.elements()
+            self.emit(f"line = tl.load(keys + start) - (member << {ID_BITS})")
+            if has_rows:
+                self.visit_rows()
+            else:
+                self.sum_duplicates()
+                self.elements()
+
+    def sum_duplicates(self) -> None:
+        """A long run's sum is at the root of its tree."""
+        self.emit("mask = lines & (column < room)", "base = line * width + left")
+        self.emit(f"gradient = tl.load({self.node('start * 0')}, mask=mask & (length > {BRANCHES}), other=0)")
+        self.add_given_rows("term")
+
+    def visit_rows(self) -> None:
+        """A pass along the rows for each depth of their sums, and one that stores."""
+        for sums in [*row_sum_passes(self.stage), []]:
+            roots = [each.args[0] for each in sums] or self.stage.sweep_roots
+            per_row = [each for each in walk(roots, self.is_ready) if each.level is Level.ROW]
+            self.row_values.update(self.compute(per_row, self.is_known, self.leaf))
+            self.emit(*(f"{self.name(each)} = tl.full((ROWS, 1), 0.0, {carrier(each.dtype)})" for each in sums))
+            self.emit("block = chunk * 0")
+            with self.block("while block < blocks:"):
+                self.locate_block()
+                self.sum_duplicates()
+                if sums:
+                    self.compute(roots, self.is_known, self.leaf)
+                else:
+                    self.elements()
+                for each in sums:
+                    term = f"tl.where(mask, {self.name(each.args[0])}, 0.0)"
+                    self.emit(f"{self.name(each)} += tl.sum({term}, 1, keep_dims=True)")
+                self.emit("block += 1")
+            self.row_values.update(sums)
+        self.emit("tl.debug_barrier()")  # every thread of a row reads its state, and one writes it
+        for to, value in self.stage.stores.items():
+            if to.level is Level.ROW:
+                self.emit(self.access("tl.store", to, [self.name(value)], masked=True))
+        self.row_values.clear()
 
     def is_tensors(self, value: Node) -> bool:
         return value.level is Level.TENSOR
@@ -322,7 +376,7 @@ class _KernelPrinter(TritonPrinter):
         return self.stage.domain is Level.ELEMENT and value.level in (Level.COLUMN, Level.MATRIX)
 
     def is_known(self, value: Node) -> bool:
-        return self.is_tensors(value) or self.is_fixed(value)
+        return self.is_tensors(value) or self.is_fixed(value) or value in self.row_values
 
     def is_ready(self, value: Node) -> bool:
         return self.is_known(value) or is_sweep_input(value)
@@ -356,7 +410,9 @@ class _KernelPrinter(TritonPrinter):
         loads = [each for each in walk(stage.sweep_roots, self.is_ready) if each in self.operands]
         loads = [each for each in loads if not (self.sparse and each is self.grad)]
         self.compute([*loads, *stage.sweep_roots], self.is_known, lambda each: self.leaf(each, masked))
-        self.emit(*(self.access("tl.store", to, [self.name(value)], masked) for to, value in stage.stores.items()))
+        for to, value in stage.stores.items():
+            if to.level in (stage.domain, Level.BLOCK):
+                self.emit(self.access("tl.store", to, [self.name(value)], masked))
         for each, accumulator in self.accumulators.items():
             self.emit(*accumulator.add(self.name(each.args[0]), "mask" if masked else None))
         for each in self.line_sums():

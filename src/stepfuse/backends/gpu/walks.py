@@ -24,7 +24,7 @@ BRANCHES = 16
 
 _FLAT_FIELDS = ("first", "chunks", "member", "width")
 _ROWS_FIELDS = (*_FLAT_FIELDS, "matrices", "height", "strips", "blocks", "row_parts", "column_parts")
-_SPARSE_FIELDS = (*_FLAT_FIELDS, "blocks", "limit", "ids", "id_count", "first_id", "tree")
+_SPARSE_FIELDS = (*_FLAT_FIELDS, "blocks", "limit", "ids", "sources", "weights", "id_count", "first_id", "tree")
 
 
 class Walk(NamedTuple):
@@ -107,14 +107,15 @@ def dense_chunks(program: Program, way: Walk, geometry: Mapping[str, np.ndarray]
 
 
 def sparse_chunks(
-    program: Program, geometry: Mapping[str, np.ndarray], ids: np.ndarray, counts: np.ndarray, table: np.ndarray
+    program: Program, geometry: Mapping[str, np.ndarray], indexes: np.ndarray, table: np.ndarray
 ) -> Chunks:
-    """Enough chunks for `counts` distinct ids. `ids` are their addresses."""
-    width = geometry["width"]
+    """Enough chunks for ids that are all distinct. `indexes` has the addresses of a `SparseIndex`, then its length."""
+    width, (ids, sources, weights, counts) = geometry["width"], indexes
     columns = tile_columns(program, width)
     blocks = _ceil(width, columns)
     chunks = _ceil(counts, tile_rows(columns, sparse=True)) * blocks
     fields = dict(chunks=chunks, width=width, blocks=blocks, limit=geometry["height"], ids=ids, id_count=counts)
+    fields |= dict(sources=sources, weights=weights)
     return _fill(table, SPARSE, columns, fields, {"first_id": counts, "tree": 2 * _ceil(counts, BRANCHES) * width})
 
 
