@@ -5,7 +5,8 @@ import sys
 import torch
 from torch.optim import LBFGS, lr_scheduler, swa_utils
 
-from stepfuse import functional, nn, ops
+from stepfuse import functional, ops
+from stepfuse import nn as nn  # not in __all__, where it would hide the `nn` that users import from torch
 from stepfuse.clipping import clip_grad_norm_
 from stepfuse.namespace import register_submodules
 from stepfuse.optimizer import Optimizer

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from stepfuse.backends import choice
 from stepfuse.backends.cpu.pooling import pool
 from stepfuse.nn.bags import Bags
-from stepfuse.tensors.memory import ADDRESSABLE
+from stepfuse.tensors.memory import ADDRESSABLE, prefer_huge_pages
 from stepfuse.tensors.meta import is_plain
 from stepfuse.tensors.pooled import Entries, PooledGradient, SparseIndex, expanded
 
@@ -79,6 +79,14 @@ def _indexes(bags: Bags, sources: Tensor, tables: int) -> Iterator[SparseIndex]:
     return map(SparseIndex, bags.ids.split_with_sizes(lengths), sources.split_with_sizes(lengths), weights)
 
 
+def _by_table(grad: Tensor, widths: list[int]) -> Sequence[Tensor]:
+    """Contiguous copies, since the caller may reuse `grad`."""
+    if widths.count(widths[0]) < len(widths):
+        return [each.clone(memory_format=torch.contiguous_format) for each in grad.split_with_sizes(widths, 1)]
+    prefer_huge_pages(stack := grad.new_empty(len(widths), grad.shape[0], widths[0]))
+    return stack.copy_(grad.unflatten(1, (len(widths), widths[0])).transpose(0, 1)).unbind()
+
+
 def _entries(bags: Bags, index: SparseIndex, values: Tensor) -> Entries:
     """Drop the padding, and share each bag's gradient among its ids."""
     if bags.padding is not None:
@@ -132,12 +140,11 @@ class Lookup(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         bags, tables, (sources, *saved) = ctx.bags, ctx.tables, ctx.saved_tensors
         indexes = list(_indexes(bags, sources, len(tables)))
-        # Copies, since the caller may reuse `grad`, and a table's rows are then close together.
-        all_values = torch.split_with_sizes_copy(grad, ctx.widths, 1)
+        all_values = _by_table(grad, ctx.widths)
         for_weights = _weights_gradient(bags, indexes, all_values, *saved) if saved else None
         receivers = ctx.next_functions[-len(tables) :]
         for_tables = [
-            None if receiver is None else _handed_over(receiver, table, _entries(bags, index, values.contiguous()))
+            None if receiver is None else _handed_over(receiver, table, _entries(bags, index, values))
             for (receiver, _), table, index, values in zip(receivers, tables, indexes, all_values, strict=True)
         ]
         return None, for_weights, *for_tables

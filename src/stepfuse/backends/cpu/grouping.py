@@ -16,7 +16,7 @@ from stepfuse.backends.cpu.native import compile_kernel
 from stepfuse.backends.runner import IdOutOfRange
 from stepfuse.tensors.pooled import SparseIndex
 
-_IDS_PER_BUCKET, _MOST_BUCKETS = 1024, 1024
+_IDS_PER_BUCKET, _MOST_BUCKETS = 2048, 1024
 _MOST_IDS = 2**31 - 1
 # Up to four table slots per id: twice the ids, rounded up to a power of two.
 _SLOTS_PER_ID = 4
@@ -140,6 +140,8 @@ class Grouping:
             self._reserve(max(total + total // 4, self._room[0]), max(2 * buckets, self._room[1]), has_weights)
         job, self._requests = self._job, array("q", words)
         job[GROUPING["ticket"]], job[GROUPING["tensors"]], job[GROUPING["buckets"]] = 0, len(sizes), buckets
+        # The values of a pooled gradient are in the cache, and others are worth fetching ahead.
+        job[GROUPING["is_far"]] = not all(words[_WORDS["sources"] :: len(_REQUEST)])
         job[GROUPING["requests"]] = self._requests.buffer_info()[0]
         return sizes
 

@@ -29,7 +29,7 @@ GROUPING = _numbered(
     *_TICKET,
     "tensors",
     "buckets",
-    "requests",
+    "requests", "is_far",
     "bounds",
     "counts",
     "ids",

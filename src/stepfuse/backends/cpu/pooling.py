@@ -10,9 +10,9 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from stepfuse.backends.cpu.lanes import LANES
 from stepfuse.backends.cpu.native import compile_kernel
-from stepfuse.backends.cpu.source import PANEL, carrier, conversion
+from stepfuse.backends.cpu.panels import PANEL_WIDTH, TALL, add_row, for_each_vector, rows_ahead, start_panel
+from stepfuse.backends.cpu.spelling import carrier, conversion
 from stepfuse.backends.cpu.threads import run_on_team
 from stepfuse.storage.choice import working_dtype
 from stepfuse.tensors.memory import prefer_huge_pages
@@ -22,8 +22,8 @@ _JOB = (
     "ticket", *(f"unused{word}" for word in range(7)), "is_bad", "tables", "batch", "share", "ids", "count", "offsets",
     "length", "weights", "sources", "padding", "is_mean", "output", "stride",
 )  # fmt: skip
-_ROWS_AHEAD, _PREFETCHED_BYTES = 16, 2048
-_IDS_PER_TASK, _SMALLEST_SHARED_SIZE = 2048, 65536
+_PREFETCHED_BYTES, _BAGS_AHEAD = 2048, 12
+_IDS_PER_TASK, _SMALLEST_SHARED_SIZE = 4096, 65536
 
 
 def _rounded(value: str, dtype: torch.dtype) -> str:
@@ -33,11 +33,14 @@ def _rounded(value: str, dtype: torch.dtype) -> str:
     return conversion(value, working_dtype(dtype), dtype)
 
 
+def _lines(lines: Sequence[str], depth: int) -> str:
+    return ("\n" + "    " * depth).join(lines)
+
+
 @cache
-def _kernel(dtype: torch.dtype) -> ctypes._CFunctionType:
-    wide, size, panel = carrier(working_dtype(dtype)), dtype.itemsize, range(PANEL)
-    loads = (f"load(row, i + {at * LANES}, n{at}, {carrier(dtype)})" for at in panel)
-    terms = [conversion(each, dtype, working_dtype(dtype)) for each in loads]
+def _kernel(dtype: torch.dtype, width: int | None) -> ctypes._CFunctionType:
+    """`width` is that of all tables, if the kernel may assume one."""
+    wide, size, refuse = carrier(working_dtype(dtype)), dtype.itemsize, f"return take_ticket(job + {8 * _JOB.index('is_bad')})"
     return compile_kernel(f"""\
 from numba import float32, float64, int16, int32, int64
 
@@ -52,40 +55,42 @@ def kernel(job):
         if ticket >= tables * chunks:
             return 0
         table = ticket // chunks
-        {"; ".join(f"{name} = read(job, {len(_JOB) + at} + 4 * table, int64)" for at, name in enumerate(("rows", "height", "width", "column")))}
+        rows, height, width, column = {", ".join(f"read(job, {len(_JOB) + at} + 4 * table, int64)" for at in range(4))}
+        width = {width or "width"}
         first = ticket % chunks * share
         last = min(first + share, batch)
         near = min(width * {size}, {_PREFETCHED_BYTES})
+        distance = {rows_ahead("near")}
         stop = read(offsets, table * batch + first, int64) if offsets else (table * batch + first) * length
         end = read(offsets, table * batch + last, int64) if offsets else (table * batch + last) * length
         if stop < 0 or end > count:
-            return take_ticket(job + {8 * _JOB.index("is_bad")})
-        for at in range(stop, min(stop + {_ROWS_AHEAD}, end)):
+            {refuse}
+        for at in range(stop, min(stop + distance, end)):
             prefetch(rows + read(ids, at, int64) * width * {size}, near)
         for bag in range(first, last):
             start = stop
             stop = read(offsets, table * batch + bag + 1, int64) if offsets else start + length
             if stop < start or stop > end:
-                return take_ticket(job + {8 * _JOB.index("is_bad")})
+                {refuse}
             target = output + (bag * stride + column) * {size}
-            for i in range(0, width, {PANEL * LANES}):
-                {"; ".join(f"n{at} = min(width - i - {at * LANES}, {LANES}); sum{at} = spread({wide}(0))" for at in panel)}
+            prefetch(target + {_BAGS_AHEAD * size} * stride, near)
+            for i in range(0, width, {PANEL_WIDTH}):
+                {_lines(start_panel("width", dtype), 4)}
                 members = 0
                 for at in range(start, stop):
                     line = read(ids, at, int64)
                     if i == 0:
                         if line < 0 or line >= height:
-                            return take_ticket(job + {8 * _JOB.index("is_bad")})
-                        prefetch(rows + read(ids, min(at + {_ROWS_AHEAD}, end - 1), int64) * width * {size}, near)
+                            {refuse}
+                        prefetch(rows + read(ids, min(at + distance, end - 1), int64) * width * {size}, near)
                         write(sources, at, int32(bag))
                     if line != padding:
                         members += 1
                         row = rows + line * width * {size}
-                        scale = {wide}(read(weights, at, float64) if weights else 1.0)
-                        {"; ".join(f"sum{at} = add(sum{at}, mul({terms[at]}, scale))" for at in panel)}
+                        {_lines(add_row("row", "weights", "at", dtype), 6)}
                 if is_mean and members > 1:
-                    {"; ".join(f"sum{at} = div(sum{at}, {wide}(members))" for at in panel)}
-                {"; ".join(f"store(target, i + {at * LANES}, n{at}, {_rounded(f'sum{at}', dtype)})" for at in panel)}
+                    {_lines(for_each_vector(f"{{total}} = div({{total}}, {wide}(members))"), 5)}
+                {_lines(for_each_vector(f"store(target, {{place}}, {{count}}, {_rounded('{total}', dtype)})"), 4)}
 """)
 
 
@@ -111,11 +116,13 @@ def pool(
     output, sources = tables[0].new_empty(batch, stride), ids.new_empty(count, dtype=torch.int32)
     prefer_huge_pages(output)
     offsets_at, weights_at = (0 if each is None else each.data_ptr() for each in (offsets, weights))
+    share = min(count // (4 * torch.get_num_threads()), _IDS_PER_TASK) // (count // bags + 1) + 1  # bags in a task
     job = array("q", [0] * _JOB.index("tables"))
-    job.extend((len(tables), batch, _IDS_PER_TASK // (count // bags + 1) + 1, ids.data_ptr(), count, offsets_at))
+    job.extend((len(tables), batch, share, ids.data_ptr(), count, offsets_at))
     job.extend((count // bags, weights_at, sources.data_ptr(), -1 if padding is None else padding, is_mean))
     job.extend((output.data_ptr(), stride, *words))
-    kernel, address = _kernel(output.dtype), job.buffer_info()[0]
+    has_own_kernel = max(words[1::4]) >= TALL and set(words[2::4]) == {width}
+    kernel, address = _kernel(output.dtype, width if has_own_kernel else None), job.buffer_info()[0]
     if count * stride >= _SMALLEST_SHARED_SIZE * len(tables):
         run_on_team(kernel, address, (job, tables, ids, offsets, weights, output, sources))
     else:

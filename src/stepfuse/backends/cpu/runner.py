@@ -17,6 +17,7 @@ from torch import Tensor
 from stepfuse.backends.cpu.grouping import Grouping
 from stepfuse.backends.cpu.job import AUDIT, OPERATIONS, SMALLEST_CHUNK, TASK
 from stepfuse.backends.cpu.native import compile_kernel, converts_float16
+from stepfuse.backends.cpu.panels import TALL
 from stepfuse.backends.cpu.source import cpu_source, lists_all_tasks
 from stepfuse.backends.cpu.tasks import Split, chunk_count, list_tasks, partials_size
 from stepfuse.backends.cpu.threads import run_on_team
@@ -36,8 +37,8 @@ _FEWEST_SHARED_IDS = 4096
 
 
 @cache
-def _kernel(program: Program) -> ctypes._CFunctionType:
-    return compile_kernel(cpu_source(program))
+def _kernel(program: Program, width: int | None) -> ctypes._CFunctionType:
+    return compile_kernel(cpu_source(program, width))
 
 
 def _zeros(kind: str, length: int) -> array[Any]:
@@ -70,6 +71,8 @@ class CpuRunner(TableRunner):
         self._packed: object = None
         self._work = _zeros("d", count * len(program.places))
         self._grouping = Grouping() if program.sparse else None
+        self._tall_widths = {each.width for each in geometries if each.height >= TALL} if program.sparse else ()
+        self._width = geometries[0].width if self._tall_widths and len({each.width for each in geometries}) == 1 else None
         self._operands: Operands | None = None
         if program.scratch:
             self.allocate_line_sums()
@@ -104,10 +107,12 @@ class CpuRunner(TableRunner):
         return _zeros("q", 8) + array("q", words) + _zeros("q", len(self.members))
 
     def source(self) -> str:
-        return cpu_source(self.program)
+        return cpu_source(self.program, self._width)
 
     def compile(self) -> None:
-        _kernel(self.program)
+        # Any of the tall tables may turn out to be the only one with a sparse gradient.
+        for width in (None, *self._tall_widths):
+            _kernel(self.program, width)
 
     def point_scratch(self, value: Node, addresses: Sequence[int]) -> None:
         start = (len(self.program.slots) + self.program.scratch.index(value)) * len(self.members)
@@ -115,7 +120,7 @@ class CpuRunner(TableRunner):
 
     def bind(self, operands: Operands) -> None:
         program, settings = self.program, operands.settings
-        self._operands, self.settings, self._kernel = operands, settings, _kernel(program)
+        self._operands, self.settings, self._kernel = operands, settings, _kernel(program, self._width)
         self._addresses[: len(operands.addresses)] = operands.addresses
         if program.counts and self._kernel(self._job_address + AUDIT):
             raise CountsFull

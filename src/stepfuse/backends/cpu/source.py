@@ -9,19 +9,18 @@ import torch
 
 from stepfuse.backends.cpu.job import AUDIT, FINISH, GROUPING, JOB, OPERATIONS, PROLOGUE, SMALLEST_CHUNK, SWEEP, TASK
 from stepfuse.backends.cpu.lanes import LANES
+from stepfuse.backends.cpu.panels import PANEL_WIDTH, add_row, for_each_vector, rows_ahead, start_panel
+from stepfuse.backends.cpu.spelling import carrier, conversion
 from stepfuse.backends.printer import Printer, literal, type_name
 from stepfuse.backends.runner import FIELDS
 from stepfuse.graph.nodes import BLOCK_SIZE, COUNT_LIMIT, Level, Node, walk
 from stepfuse.graph.stages import Program, Stage, is_sweep_input, row_sum_passes
 from stepfuse.graph.values import constant
 
-# How many distinct rows ahead a sparse walk prefetches, and how much of each.
-_ROWS_AHEAD, _PREFETCHED_ELEMENTS = 12, 512
+# How much of each row a sparse walk prefetches, and how many duplicates ahead.
+_PREFETCHED_ELEMENTS, _DUPLICATES_AHEAD = 512, 12
 _BYTES_AHEAD = 2048
 _SPARSE_SEGMENT = 1024
-# How many vectors of a row are added up at a time.
-PANEL = 4
-_HALVES = (torch.bfloat16, torch.float16)
 # For each kind of reduction: how two results combine, and the result of nothing.
 _COMBINE = {
     "sum": ("add", "0.0"),
@@ -40,27 +39,14 @@ from stepfuse.backends.cpu.lanes import *
 """
 
 
-def carrier(dtype: torch.dtype) -> str:
-    return "int16" if dtype in _HALVES else "boolean" if dtype is torch.bool else type_name(dtype)
-
-
-def conversion(value: str, source: torch.dtype, target: torch.dtype) -> str:
-    if source is target:
-        return value
-    if source in _HALVES:
-        return conversion(f"from_{type_name(source)}({value})", torch.float32, target)
-    if target in _HALVES:
-        return f"to_{type_name(target)}({conversion(value, source, torch.float32)})"
-    return f"convert({value}, {carrier(target)})"
-
-
 def lists_all_tasks(program: Program) -> bool:
     """If not, a small tensor needs nothing but its index, and the kernel finds those itself."""
     return program.sparse or program.has_lines
 
 
-def cpu_source(program: Program) -> str:
-    printer = _CpuPrinter(program)
+def cpu_source(program: Program, width: int | None = None) -> str:
+    """A sparse walk that is told the `width` of all its rows has no loop bounds or masks to compute."""
+    printer = _CpuPrinter(program, width)
     printer.kernel()
     constants = "".join(f"{name} = np.{text}\n" for text, name in printer.constants.items())
     return f"{_HEADER}{constants}\n\n{printer.text()}"
@@ -71,8 +57,9 @@ def _reaching(stage: Stage, *levels: Level) -> list[Node]:
 
 
 class _CpuPrinter(Printer):
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, width: int | None) -> None:
         super().__init__(program)
+        self.width = width
         self.constants: dict[str, str] = {}
         self.segment_size = BLOCK_SIZE if program.has_blocks else _SPARSE_SEGMENT
         self.stage, self.stage_index = program.stages[0], 0
@@ -128,7 +115,7 @@ class _CpuPrinter(Printer):
                 self.audit()
             if self.sparse:
                 self.fetch("job", JOB, "grouping")
-                self.fetch("grouping", GROUPING, "bounds", "counts", "ids", "positions", "scales", "links", "heads")
+                self.fetch("grouping", GROUPING, "bounds", "counts", "ids", "positions", "scales", "links", "heads", "is_far")
             with self.block("while True:"):
                 self.take_task()
                 for index, stage in enumerate(self.program.stages):
@@ -277,13 +264,13 @@ class _CpuPrinter(Printer):
 
     def count_blocks(self) -> None:
         self.emit(
-            f"width = {self.field('width')}", f"blocks = (width + {self.segment_size - 1}) // {self.segment_size}"
+            f"width = {self.width or self.field('width')}", f"blocks = (width + {self.segment_size - 1}) // {self.segment_size}"
         )
 
     def locate_block(self) -> None:
         """Block number `block` of row number `line`."""
         self.emit("base = line * width", f"start = base + block * {self.segment_size}")
-        self.emit(f"stop = min(start + {self.segment_size}, base + width)")
+        self.emit(f"stop = start + min(width - block * {self.segment_size}, {self.segment_size})")
 
     @contextmanager
     def each_block(self) -> Iterator[None]:
@@ -307,22 +294,25 @@ class _CpuPrinter(Printer):
 
     def sparse_walk(self, stage: Stage) -> None:
         self.count_blocks()
-        self.emit(f"near = min(width, {_PREFETCHED_ELEMENTS})", "group = read(bounds, first_bucket + chunk, int64)")
-        self.emit("end = group + read(counts, first_bucket + chunk, int64)")
+        operands = [each for each in self.sweep_operands(stage) if each.level in (Level.ELEMENT, Level.ROW)]
+        row_bytes = sum(each.dtype.itemsize for each in operands if each.level is Level.ELEMENT)
+        self.emit(f"near = min(width, {_PREFETCHED_ELEMENTS})", f"distance = {rows_ahead(f'near * {row_bytes}')}")
+        self.emit("begin = read(bounds, first_bucket + chunk, int64)", "group = begin - distance")
+        self.emit("end = begin + read(counts, first_bucket + chunk, int64)")
         self.emit(f"sums = stack_bytes({8 * self.segment_size})", "summed = sums")
         with self.block("while group < end:"):
-            self.emit(f"ahead = read(heads, min(group + {_ROWS_AHEAD}, end - 1), int32)")
-            for operand in self.sweep_operands(stage):
-                if operand.level is Level.ELEMENT:
-                    line = "read(positions, ahead, int32)" if operand is self.grad else "read(ids, ahead, int64)"
-                    size = operand.dtype.itemsize
-                    self.emit(f"prefetch({self.pointer_name(operand)} + {line} * width * {size}, near * {size})")
-                elif operand.level is Level.ROW:
-                    self.emit(
-                        f"prefetch({self.pointer_name(operand)} + read(ids, ahead, int64) * {operand.dtype.itemsize}, 1)"
-                    )
-            self.emit("head = read(heads, group, int32)", "line = read(ids, head, int64)")
-            self.visit_row(stage)
+            with self.block("if group + distance < end:"):
+                self.emit("ahead = read(heads, group + distance, int32)", "line = read(ids, ahead, int64)")
+                for operand in operands:
+                    start, size = self.pointer_name(operand), operand.dtype.itemsize
+                    line = "read(positions, ahead, int32)" if operand is self.grad else "line"
+                    if operand.level is Level.ROW:
+                        self.emit(f"prefetch(({start} + line * {size}) & -64, 1)")
+                    else:
+                        self.emit(f"prefetch({start} + {line} * width * {size}, near * {size})")
+            with self.block("if group >= begin:"):
+                self.emit("head = read(heads, group, int32)", "line = read(ids, head, int64)")
+                self.visit_row(stage)
             self.emit("group += 1")
 
     def visit_row(self, stage: Stage) -> None:
@@ -391,25 +381,19 @@ class _CpuPrinter(Printer):
         with self.block(f"if not ({is_own_row}):"):
             self.emit(f"summed = sums - start * {dtype.itemsize}", "i = start")
             with self.block("while i < stop:"):
-                self.sum_panel(entry, stored, dtype)
+                self.sum_panel(entry, stored)
 
-    def sum_panel(self, entry: str, stored: torch.dtype, dtype: torch.dtype) -> None:
-        """Add up a few vectors' worth of all duplicates in registers."""
-        panel, size = range(PANEL), stored.itemsize
-        self.emit(*(f"n{at} = min(stop - i - {at * LANES}, {LANES})" for at in panel))
-        self.emit(*(f"sum{at} = spread({carrier(dtype)}(0))" for at in panel))
-        self.emit("link = head", "scout = read(links, head, int32) if i == start else int32(-1)", "lead = 0")
+    def sum_panel(self, entry: str, stored: torch.dtype) -> None:
+        size = stored.itemsize
+        self.emit(*start_panel("stop", stored))
+        self.emit("link = head", "scout = read(links, head, int32) if i == start and is_far else int32(-1)", "lead = 0")
         with self.block("while link >= 0:"):
-            with self.block(f"while scout >= 0 and lead < {_ROWS_AHEAD}:"):
+            with self.block(f"while scout >= 0 and lead < {_DUPLICATES_AHEAD}:"):
                 self.emit(f"prefetch({entry.format('scout')} + start * {size}, (stop - start) * {size})")
                 self.emit("scout = read(links, scout, int32)", "lead += 1")
-            self.emit(f"entry = {entry.format('link')}")
-            self.emit(f"scale = {carrier(dtype)}(read(scales, link, float64) if scales else 1.0)")
-            for at in panel:
-                new = self.convert(f"load(entry, i + {at * LANES}, n{at}, {carrier(stored)})", stored, dtype)
-                self.emit(f"sum{at} = add(sum{at}, mul({new}, scale))")
+            self.emit(f"entry = {entry.format('link')}", *add_row("entry", "scales", "link", stored))
             self.emit("link = read(links, link, int32)", "lead -= 1")
-        self.emit(*(f"store(summed, i + {at * LANES}, {LANES}, sum{at})" for at in panel), f"i += {PANEL * LANES}")
+        self.emit(*for_each_vector(f"store(summed, {{place}}, {LANES}, {{total}})"), f"i += {PANEL_WIDTH}")
 
     def elements(self, roots: list[Node], stores: dict[Node, Node], known: set[Node]) -> None:
         """The start of a loop body over `start` to `stop`: compute `roots`, and store the element-wise `stores`."""
