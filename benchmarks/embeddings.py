@@ -7,6 +7,7 @@ import torch
 
 import stepfuse
 from stepfuse.bench.harness import OURS, Race
+from stepfuse.bench.races import sparse
 
 # Tables, rows, width, batch, bag.
 SHAPES = [
@@ -82,3 +83,4 @@ def embeddings():
     for shape in SHAPES[:4]:
         yield race("SparseAdam iteration", stepfuse.SparseAdam, "torch", with_torch, shape, skewed=True)
     yield race("SparseAdam iteration", stepfuse.SparseAdam, "torch", with_torch, SHAPES[2], skewed=False)
+    yield from sparse([(50_000, 300), (50_000, 64)], count=2000)

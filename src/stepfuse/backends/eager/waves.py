@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from stepfuse.backends.eager.noise import read_table
 from stepfuse.backends.eager.operands import offsets_like
 from stepfuse.backends.eager.prologue import Scalar
 from stepfuse.backends.eager.sweeps import Sweep
@@ -17,8 +18,8 @@ from stepfuse.graph.nodes import Level, Node
 
 # Elements of a wave for each thread of a CPU: few enough for its cache, and enough to be worth a call.
 _PER_THREAD = 1 << 17
-# With fewer elements than this, a device would spend its time on launches.
-_SMALLEST_DEVICE_WAVE = 1 << 20
+# With fewer elements than these, a CPU would spend its time on calls, and a device on launches.
+_SMALLEST_HOST_WAVE, _SMALLEST_DEVICE_WAVE = 1 << 15, 1 << 20
 # torch's own foreach steps have up to this many.
 _FREE_TEMPORARIES = 2
 _CACHE_LINE = 64  # elements, in the narrowest dtype
@@ -54,11 +55,14 @@ def _divide(sizes: tuple[int, ...], limit: int, units: tuple[int, ...] | int | N
 def waves_of(sweep: Sweep, models: list[Tensor], for_cache: bool) -> list[Wave]:
     sizes = tuple(map(Tensor.numel, models))
     temporaries = sweep.listing.temporaries
-    if for_cache and (temporaries or sweep.listing.calls != 1):
-        limit = torch.get_num_threads() * _PER_THREAD
-    elif not sweep.on_lists:
-        # Four-byte temporaries and copies, in no more memory than one two-byte temporary of every tensor takes.
-        limit = max(sum(sizes) // (2 * (temporaries + len(sweep.listing.tensors))), _SMALLEST_DEVICE_WAVE)
+    for_threads = torch.get_num_threads() * _PER_THREAD
+    if not sweep.on_lists:
+        # Temporaries and flat copies, in no more memory than one two-byte temporary of every tensor takes.
+        element = sweep.dtype.itemsize * temporaries + sum(each.dtype.itemsize for each in sweep.listing.tensors)
+        limit = max(2 * sum(sizes) // max(element, 1), _SMALLEST_HOST_WAVE if for_cache else _SMALLEST_DEVICE_WAVE)
+        limit = min(limit, for_threads) if for_cache else limit
+    elif for_cache and (temporaries or sweep.listing.calls != 1):
+        limit = for_threads
     elif temporaries > _FREE_TEMPORARIES:
         share = -(-len(sizes) // temporaries)
         return [Wave(range(start, min(start + share, len(sizes)))) for start in range(0, len(sizes), share)]
@@ -95,8 +99,10 @@ def run_on_lists(sweep: Sweep, wave: Wave, operands: dict[Node, list[Tensor]], s
 class Packer:
     """Runs a sweep that has no foreach form: on a flat copy of a wave, or on each tensor if their shapes matter."""
 
-    def __init__(self, sweep: Sweep, operands: dict[Node, list[Tensor]], scalars: Sequence[Scalar]) -> None:
-        self._sweep, self._scalars = sweep, scalars
+    def __init__(
+        self, sweep: Sweep, operands: dict[Node, list[Tensor]], scalars: Sequence[Scalar], starts: dict[Node, Scalar]
+    ) -> None:
+        self._sweep, self._scalars, self._starts = sweep, scalars, starts
         self._operands = {each: operands[each] for each in sweep.operands}
         self._models = operands[sweep.model]
         self._device = self._models[0].device
@@ -134,42 +140,43 @@ class Packer:
             else ramps[sizes[0]] + ((start + 2**31) % 2**32 - 2**31)
         )
 
+    def _draws(self, value: Node, members: Sequence[int], sizes: Sequence[int], skipped: int) -> Tensor:
+        start = self._starts[value]
+        starts = [start[at] for at in members] if type(start) is list else [start] * len(members)
+        return read_table(starts, sizes, skipped, self._device)
+
     def _run_flat(self, wave: Wave) -> list[Any]:
         sweep, models = self._sweep, _part(wave, self._models)
         sizes = list(map(Tensor.numel, models))
-        parts = {value: _part(wave, tensors) for value, tensors in self._operands.items()}
+        parts = {
+            value: _part(wave, self._operands[value]) for value in sweep.listing.tensors if value in self._operands
+        }
         if 0 in sizes or not all(map(Tensor.is_contiguous, models)):
             parts = {value: list(map(_in_memory_order, tensors, map(range, sizes))) for value, tensors in parts.items()}
         start = wave.elements.start if wave.elements else 0
-        inputs = [
-            self._offsets(sizes, start) if each.op == "offset" else _flatten(parts[each])
-            for each in sweep.listing.tensors
-        ]
-        results: list[Any] = sweep.function(*inputs, *self._scalars_for(wave.members, sizes))
-        for at, (target, flat) in enumerate(zip(sweep.results, results, strict=True)):
-            if target.op != "load":
-                results[at] = list(map(Tensor.view_as, flat.split_with_sizes(sizes), models))
-            elif wave.elements:
-                parts[target][0].copy_(flat)
-            else:
-                torch._foreach_copy_(parts[target], _unflatten(flat.type(target.dtype), parts[target]))
-        return results
+        flats = {value: tensors[0] if wave.elements else _flatten(tensors) for value, tensors in parts.items()}
+        flats |= {each: self._draws(each, wave.members, sizes, start) for each in self._starts}
+        inputs = [flats[each] if each in flats else self._offsets(sizes, start) for each in sweep.listing.tensors]
+        results = sweep.function(*inputs, *self._scalars_for(wave.members, sizes))
+        for slot in sweep.stored if len(sizes) > 1 else ():  # one tensor is flattened into a view
+            torch._foreach_copy_(parts[slot], _unflatten(flats[slot], parts[slot]))
+        return [list(map(Tensor.view_as, each.split_with_sizes(sizes), models)) for each in results]
 
     def _run_shaped(self, at: int, elements: range | None) -> list[Any]:
         sweep, width = self._sweep, self._models[at].shape[1:].numel()
         rows = slice(elements.start // width, elements.stop // width) if elements else ...
         parts = {value: tensors[at][rows] for value, tensors in self._operands.items()}
-        model = parts[sweep.model]
+        model, start = parts[sweep.model], elements.start if elements else 0
 
         def fetch(value: Node) -> Tensor:
             if value.op == "offset":
-                return offsets_like(model, elements.start if elements else 0)
+                return offsets_like(model, start)
+            if value.op == "noise":
+                return self._draws(value, [at], [model.numel()], start).as_strided(model.shape, model.stride())
             return from_blocks(parts[value], model.shape) if value.level is Level.BLOCK else parts[value]
 
         results = sweep.function(*map(fetch, sweep.listing.tensors), *self._scalars_for([at], ()))
         for target, result in zip(sweep.results, results, strict=True):
             if target.op == "load":
-                parts[target].copy_(
-                    to_blocks(result.expand(model.shape))[..., 0] if target.level is Level.BLOCK else result
-                )
+                parts[target].copy_(to_blocks(result.expand(model.shape))[..., 0])
         return results
