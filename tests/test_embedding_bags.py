@@ -2,6 +2,7 @@
 
 import copy
 import io
+import runpy
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ import torch.distributed as dist
 import stepfuse
 from stepfuse.nn import EmbeddingBag, EmbeddingBags
 
-from harness import TOLERANCE, assert_identical, assert_near, refused
+from harness import ROOT, TOLERANCE, assert_identical, assert_near, refused
 
 IDS, OFFSETS = torch.tensor([3, 1, 3, 0, 8, 3, 2, 2]), torch.tensor([0, 3, 3, 7])
 
@@ -291,6 +292,24 @@ def test_bad_bags_are_refused(ids, offsets, message, backend, use_backend):
 def test_a_lone_table_is_named_by_its_size(options):
     with pytest.raises(RuntimeError, match=r"EmbeddingBag\(9, 5\): id 9 is out of range"):
         twins(**options)[0](IDS + 1, OFFSETS)
+
+
+def test_the_example_learns():
+    accuracy, guess = runpy.run_path(str(ROOT / "examples" / "classify.py"))["train"](epochs=2)
+    assert accuracy > 1.5 * guess
+
+
+def test_tall_tables_get_a_kernel_for_their_width():
+    modules = EmbeddingBag(9000, 150, mode="sum", sparse=True), torch.nn.EmbeddingBag(9000, 150, mode="sum", sparse=True)
+    modules[1].load_state_dict(modules[0].state_dict())
+    ids, grad = (9000 * torch.rand(300, 20) ** 4).long(), torch.randn(300, 150)
+    outputs, optimizer = [module(ids) for module in modules], stepfuse.RowwiseAdagrad(modules[0].parameters(), 0.1)
+    torch.autograd.backward(outputs, [grad, grad])
+    optimizer.step()
+    dense = dense_grad(modules[1])
+    assert_near(*outputs, 5e-6)
+    assert_near(modules[0].weight, modules[1].weight - 0.1 * dense / (dense.square().mean(1, True).sqrt() + 1e-10), 5e-6)
+    assert "width = 150" in optimizer.explain(code=True)
 
 
 def test_the_gradient_has_no_row_for_each_id():
