@@ -89,4 +89,6 @@ if __name__ == "__main__":
     parser.add_argument("--epochs", type=int, default=10)
     start = time.perf_counter()
     accuracy, guess = train(parser.parse_args().epochs)
-    print(f"held out: {accuracy:.1%} correct (the best constant guess: {guess:.1%}), in {time.perf_counter() - start:.0f} s")
+    print(
+        f"held out: {accuracy:.1%} correct (by a constant guess: {guess:.1%}), in {time.perf_counter() - start:.0f} s"
+    )

@@ -31,7 +31,7 @@ class Case:
 
     @property
     def is_matrix_rule(self):
-        return self.name in ("Muon", "Adafactor", "CAME")
+        return self.name in ("Muon", "Adafactor", "CAME", "RowwiseAdagrad")
 
     def make(self, params, **settings):
         return self.cls(params, **self.settings | settings)
@@ -83,6 +83,7 @@ CASES = [
     Case("Adam", {"lr": 0.01, "weight_decay": 0.1, "amsgrad": True}, [BETAS, DECOUPLED]),
     Case("AdamW", {"lr": 0.01}, [BETAS, {"weight_decay": 0}, {"amsgrad": True, "betas": (0.5, 0.5)}]),
     Case("Adagrad", {"lr_decay": 0.1, "initial_accumulator_value": 0.5}, [{"weight_decay": 0.3, "eps": 0.1}]),
+    Case("RowwiseAdagrad", {"weight_decay": 0.1, "initial_accumulator_value": 0.5}, [{"lr": 0.1, "eps": 0.1}]),
     Case("Adamax", {"lr": 0.01, "weight_decay": 0.1}, [BETAS]),
     Case("ASGD", {"t0": 1, "weight_decay": 0.1}, [{"lambd": 0.1, "alpha": 0.5}]),
     Case("RAdam", {"lr": 0.01, "weight_decay": 0.1}, [BETAS, DECOUPLED]),

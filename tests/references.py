@@ -30,6 +30,16 @@ def adam_moments(g, state, betas):
     return state["step"], state["exp_avg"], state["exp_avg_sq"]
 
 
+class RowwiseAdagrad(Reference):
+    defaults: ClassVar = dict(lr=1e-2, initial_accumulator_value=0, eps=1e-10)
+
+    def update(self, w, g, state, group):
+        g = g + group["weight_decay"] * w
+        squares = g.square().mean(tuple(range(1, g.dim())), keepdim=True) if g.dim() > 1 else g.square()
+        state["sum"] = state.get("sum", group["initial_accumulator_value"]) + squares
+        w -= group["lr"] * g / (state["sum"].sqrt() + group["eps"])
+
+
 class LARS(Reference):
     defaults: ClassVar = dict(
         momentum=0,

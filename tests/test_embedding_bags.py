@@ -300,7 +300,10 @@ def test_the_example_learns():
 
 
 def test_tall_tables_get_a_kernel_for_their_width():
-    modules = EmbeddingBag(9000, 150, mode="sum", sparse=True), torch.nn.EmbeddingBag(9000, 150, mode="sum", sparse=True)
+    modules = (
+        EmbeddingBag(9000, 150, mode="sum", sparse=True),
+        torch.nn.EmbeddingBag(9000, 150, mode="sum", sparse=True),
+    )
     modules[1].load_state_dict(modules[0].state_dict())
     ids, grad = (9000 * torch.rand(300, 20) ** 4).long(), torch.randn(300, 150)
     outputs, optimizer = [module(ids) for module in modules], stepfuse.RowwiseAdagrad(modules[0].parameters(), 0.1)
@@ -308,8 +311,27 @@ def test_tall_tables_get_a_kernel_for_their_width():
     optimizer.step()
     dense = dense_grad(modules[1])
     assert_near(*outputs, 5e-6)
-    assert_near(modules[0].weight, modules[1].weight - 0.1 * dense / (dense.square().mean(1, True).sqrt() + 1e-10), 5e-6)
+    assert_near(
+        modules[0].weight, modules[1].weight - 0.1 * dense / (dense.square().mean(1, True).sqrt() + 1e-10), 5e-6
+    )
     assert "width = 150" in optimizer.explain(code=True)
+
+
+def test_a_large_gradient_reaches_each_table():
+    module, grad = EmbeddingBags([(700, 130)] * 3), torch.randn(700, 400)[:, 5:395]
+    module(torch.arange(700).expand(3, 700)[..., None]).backward(grad)
+    assert_identical(torch.cat([each.grad.to_dense() for each in module.parameters()], 1), grad)
+
+
+def test_tables_may_change_between_calls():
+    module, ids = EmbeddingBags([(9, 4)] * 2), IDS.view(2, 2, 2)
+    for replace in (torch.clone, lambda old: old.t().contiguous().t(), lambda old: old[:, :2], torch.Tensor.double):
+        module.tables[1].weight.data = replace(module.tables[1].weight.data + 1)
+        expected = torch.cat([table[own].sum(1) for table, own in zip(module.parameters(), ids, strict=True)], 1)
+        assert_near(module(ids), expected, 5e-6)
+    module.tables[1].weight.data = torch.zeros(3, 4)
+    with pytest.raises(IndexError, match="table 1: id 8"):
+        module(ids)
 
 
 def test_the_gradient_has_no_row_for_each_id():

@@ -43,8 +43,8 @@ __version__ = "0.1.0"
 __all__ = [
     "ADOPT", "ASGD", "CAME", "LAMB", "LARS", "LBFGS", "SGD", "AdEMAMix", "Adadelta", "Adafactor", "Adagrad", "Adam",
     "AdamW", "AdamWScheduleFree", "Adamax", "Adan", "Lion", "Muon", "NAdam", "Optimizer", "Prodigy", "RAdam",
-    "RAdamScheduleFree", "RMSprop", "RowwiseAdagrad", "Rprop", "SGDScheduleFree", "SparseAdam", "StableAdamW", "clip_grad_norm_",
-    "functional", "lr_scheduler", "muon_groups", "ops", "swa_utils", "unwrap", "use_in_trainer",
+    "RAdamScheduleFree", "RMSprop", "RowwiseAdagrad", "Rprop", "SGDScheduleFree", "SparseAdam", "StableAdamW",
+    "clip_grad_norm_", "functional", "lr_scheduler", "muon_groups", "ops", "swa_utils", "unwrap", "use_in_trainer",
 ]  # fmt: skip
 
 # Whatever else this release of torch exports.

@@ -42,7 +42,8 @@ class Bags(NamedTuple):
     def borders(self, tables: int) -> list[int]:
         """Where each table's ids start, and then where the last one's end."""
         if self.offsets is None or not self.batch:
-            return [len(self.ids) // tables * at for at in range(tables + 1)]
+            share = self.ids.numel() // tables
+            return [share * at for at in range(tables + 1)]
         return self.offsets[:: self.batch].tolist()
 
     def check_ends(self, tables: int) -> None:

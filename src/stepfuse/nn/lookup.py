@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -12,33 +13,19 @@ from torch.nn.functional import embedding_bag
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from stepfuse.backends import choice
-from stepfuse.backends.cpu.pooling import pool
+from stepfuse.backends.cpu.runner import CpuRunner
 from stepfuse.nn.bags import Bags
-from stepfuse.tensors.memory import ADDRESSABLE, prefer_huge_pages
+from stepfuse.nn.columns import can_unstack, unstack
+from stepfuse.nn.pooling import pool
+from stepfuse.nn.tables import Layout
+from stepfuse.tensors.memory import prefer_huge_pages
 from stepfuse.tensors.meta import is_plain
-from stepfuse.tensors.pooled import Entries, PooledGradient, SparseIndex, expanded
+from stepfuse.tensors.pooled import Entries, SparseIndex, expanded, hand_over
 
-_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+# From this many bytes on, a gradient is out of the cache before torch's copy comes back for the next table.
+_LARGE_GRADIENT = 1 << 20
 
-
-def is_observed(*tensors: Tensor | None) -> bool:
-    """Whether something must see torch's own operations on these tensors, or their values cannot be read."""
-    return (
-        is_in_torch_dispatch_mode()
-        or torch._C._is_tracing()
-        or torch._C._are_functorch_transforms_active()
-        or torch.autograd.forward_ad._current_level >= 0
-        or not all(each is None or _is_ordinary(each) for each in tensors)
-    )
-
-
-def _is_ordinary(tensor: Any) -> bool:
-    is_usual = type(tensor) is torch.nn.Parameter or (isinstance(tensor, Tensor) and is_plain(tensor))
-    return is_usual and not (tensor.is_meta or tensor.is_nested) and tensor.layout is torch.strided
-
-
-def can_pool(table: Tensor) -> bool:
-    return table.dtype in _DTYPES and table.device.type in ADDRESSABLE and table.dim() == 2 and table.numel() > 0
+_will_run = torch._C._will_engine_execute_node  # type: ignore[attr-defined]
 
 
 def pooled_by_torch(tables: Sequence[Tensor], bags: Bags, weights: Tensor | None, sparse: bool) -> Tensor:
@@ -52,20 +39,17 @@ def pooled_by_torch(tables: Sequence[Tensor], bags: Bags, weights: Tensor | None
     return torch.cat(outputs, 1)
 
 
-def _suits_the_kernel(table: Tensor) -> bool:
-    """Whether its rows lie one after the other, in memory that is still there."""
-    end = table.storage_offset() * table.itemsize + table.nbytes
-    return table.is_contiguous() and table.untyped_storage().nbytes() >= end and not table.is_neg()
+def _has_kernels(tensor: Tensor) -> bool:
+    return tensor.is_cpu and choice.backend_for(tensor.device, {tensor.dtype})[0] is CpuRunner
 
 
-def _forward(tables: Sequence[Tensor], bags: Bags) -> tuple[Tensor, Tensor]:
+def _forward(tables: Sequence[Tensor], layout: Layout, bags: Bags) -> tuple[Tensor, Tensor]:
     """The pooled rows, and each id's bag."""
     first = tables[0]
-    has_kernel = first.is_cpu and choice.backend_for(first.device, {first.dtype})[0].name == "cpu"
-    if has_kernel and all(map(_suits_the_kernel, tables)):
+    if layout.suits_the_kernel and _has_kernels(first):
         if bags.offsets is not None:
             bags.check_ends(len(tables))
-        if result := pool(tables, bags.batch, bags.ids, bags.offsets, bags.weights, bags.padding, bags.is_mean):
+        if result := pool(tables, layout, bags):
             return result
     bags.check(tables)
     numbers = torch.arange(bags.batch, dtype=torch.int32, device=first.device).repeat(len(tables))
@@ -81,10 +65,14 @@ def _indexes(bags: Bags, sources: Tensor, tables: int) -> Iterator[SparseIndex]:
 
 def _by_table(grad: Tensor, widths: list[int]) -> Sequence[Tensor]:
     """Contiguous copies, since the caller may reuse `grad`."""
-    if widths.count(widths[0]) < len(widths):
+    if widths.count(widths[0]) < len(widths) or torch.is_grad_enabled():
         return [each.clone(memory_format=torch.contiguous_format) for each in grad.split_with_sizes(widths, 1)]
     prefer_huge_pages(stack := grad.new_empty(len(widths), grad.shape[0], widths[0]))
-    return stack.copy_(grad.unflatten(1, (len(widths), widths[0])).transpose(0, 1)).unbind()
+    if grad.nbytes >= _LARGE_GRADIENT and is_plain(grad) and _has_kernels(grad) and can_unstack(grad, widths[0]):
+        unstack(grad, stack)
+    else:
+        stack.copy_(grad.unflatten(1, stack.shape[::2]).transpose(0, 1))
+    return stack.unbind()
 
 
 def _entries(bags: Bags, index: SparseIndex, values: Tensor) -> Entries:
@@ -104,36 +92,26 @@ def _handed_over(receiver: Any, table: Tensor, entries: Entries) -> Tensor | Non
 
     The node `receiver` runs either way, and so do the hooks that follow it, such as DDP's.
     """
-    if table.is_leaf and not (table._backward_hooks or torch.is_grad_enabled() or is_in_torch_dispatch_mode()):
+    if table.is_leaf and not table._backward_hooks:
         try:
-            if not torch._C._will_engine_execute_node(receiver):  # type: ignore[attr-defined]
+            if not _will_run(receiver):
                 return None
         except RuntimeError:  # torch.autograd.grad() wants it returned
             return expanded(entries, table.shape)
-        grad = table.grad
-        if (
-            grad is None
-            and table.grad_dtype is table.dtype is entries[1].dtype
-            and table.shape[1] == entries[1].shape[1]
-        ):
-            table.grad = PooledGradient.of(table, entries)
-            return None
-        if type(grad) is PooledGradient and grad.is_pooled:
-            grad.accumulate(entries)
+        if hand_over(table, entries):
             return None
     return expanded(entries, table.shape)
 
 
 class Lookup(torch.autograd.Function):
-    """Takes the bags, their `per_sample_weights` as the caller gave them, and tables of one dtype on one device."""
+    """Takes a layout, the bags, their `per_sample_weights` as the caller gave them, and the tables."""
 
     @staticmethod
-    def forward(ctx: Any, bags: Bags, weights: Tensor | None, *tables: Tensor) -> Tensor:
-        output, sources = _forward(tables, bags)
-        ctx.bags, ctx.tables = bags, tables
-        ctx.widths = [each.shape[1] for each in tables]
+    def forward(ctx: Any, layout: Layout, bags: Bags, weights: Tensor | None, *tables: Tensor) -> Tensor:
+        output, sources = _forward(tables, layout, bags)
+        ctx.bags, ctx.tables, ctx.widths = bags, tables, layout.widths
         # Only the weights' gradient reads the tables, which may otherwise be stepped before this backward pass.
-        ctx.save_for_backward(sources, *((weights, *tables) if ctx.needs_input_grad[1] else ()))
+        ctx.save_for_backward(sources, *((weights, *tables) if ctx.needs_input_grad[2] else ()))
         return output
 
     @staticmethod
@@ -142,12 +120,17 @@ class Lookup(torch.autograd.Function):
         indexes = list(_indexes(bags, sources, len(tables)))
         all_values = _by_table(grad, ctx.widths)
         for_weights = _weights_gradient(bags, indexes, all_values, *saved) if saved else None
-        receivers = ctx.next_functions[-len(tables) :]
+        all_entries: Iterable[Entries] = zip(indexes, all_values, strict=True)
+        if bags.is_mean or bags.padding is not None:
+            all_entries = map(partial(_entries, bags), indexes, all_values)
+        is_watched = torch.is_grad_enabled() or is_in_torch_dispatch_mode() or not is_plain(grad)
         for_tables = [
-            None if receiver is None else _handed_over(receiver, table, _entries(bags, index, values))
-            for (receiver, _), table, index, values in zip(receivers, tables, indexes, all_values, strict=True)
+            receiver and (expanded(entries, table.shape) if is_watched else _handed_over(receiver, table, entries))
+            for (receiver, _), table, entries in zip(
+                ctx.next_functions[-len(tables) :], tables, all_entries, strict=True
+            )
         ]
-        return None, for_weights, *for_tables
+        return None, None, for_weights, *for_tables
 
 
 def _weights_gradient(

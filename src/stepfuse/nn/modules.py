@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from stepfuse.nn.bags import ID_DTYPES, BadBags, Bags, snapshot
-from stepfuse.nn.lookup import Lookup, can_pool, is_observed, pooled_by_torch
+from stepfuse.nn.lookup import Lookup, pooled_by_torch
+from stepfuse.nn.tables import is_observed, layout_of
 from stepfuse.tensors.memory import prefer_huge_pages
 
 
@@ -33,6 +35,11 @@ def _bags(
     own_offsets = None if offsets is None else snapshot(offsets, torch.int64)
     own_weights = None if weights is None else snapshot(weights, torch.float64)
     return Bags(batch, snapshot(ids, torch.int64), own_offsets, own_weights, mode == "mean", padding, label)
+
+
+def _weight_of(module: Any) -> Tensor:
+    weight = module._parameters.get("weight")  # faster than a module's `__getattr__`
+    return module.weight if weight is None else weight
 
 
 class EmbeddingBag(torch.nn.EmbeddingBag):
@@ -62,11 +69,8 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
     def _pooled(self, ids: Tensor, offsets: Tensor | None, weights: Tensor | None) -> Tensor | None:
         """None for the calls that are torch's to serve, or to refuse."""
         table, padding = self.weight, self.padding_idx
-        if (
-            is_observed(table, ids, offsets, weights)
-            or not can_pool(table)
-            or _mismatch(table, ids, offsets, weights, self.mode)
-        ):
+        layout = None if is_observed(ids, offsets, weights) else layout_of(self, [table])
+        if layout is None or _mismatch(table, ids, offsets, weights, self.mode):
             return None
         if ids.dim() == 2 and offsets is None and ids.numel():
             batch = len(ids)
@@ -83,7 +87,7 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
             self.sparse and self.mode in ("sum", "mean") and self.max_norm is None and not self.scale_grad_by_freq
         )
         if has_pooled_form and (padding is None or 0 <= padding < len(table)):
-            return Lookup.apply(bags, weights, table)
+            return Lookup.apply(layout, bags, weights, table)
         bags.check([table])
         return None
 
@@ -125,7 +129,7 @@ class EmbeddingBags(torch.nn.Module):
             offsets: for flat ids, where each of the tables * batch bags starts, and then the number of ids.
             per_sample_weights: a factor for each id.
         """
-        tables: list[Tensor] = [each.weight for each in self.tables]  # type: ignore[misc]
+        tables: list[Tensor] = list(map(_weight_of, self.tables))
         count, first, weights = len(tables), tables[0], per_sample_weights
         if cause := _mismatch(first, ids, offsets, weights, self.mode):
             raise BadBags(cause)
@@ -145,8 +149,8 @@ class EmbeddingBags(torch.nn.Module):
         bags = _bags(batch, ids, offsets, weights, self.mode, None, "table {}")
         if not batch and len(bags.ids):
             raise BadBags(f"the offsets describe no bag, but there are {len(bags.ids)} ids")
+        if not is_observed(ids, offsets, weights) and (layout := layout_of(self, tables)):
+            return Lookup.apply(layout, bags, weights, *tables)
         if not is_observed(ids, offsets, weights, *tables):
-            if can_pool(first) and len({(each.dtype, each.device, each.dim()) for each in tables}) == 1:
-                return Lookup.apply(bags, weights, *tables)
             bags.check(tables)
         return pooled_by_torch(tables, bags, None if weights is None else weights.flatten(), sparse=True)

@@ -89,8 +89,14 @@ def guard_of(tensors: Sequence[Tensor], are_ordinary: bool) -> Guard:
     metas = list(map(meta_of, tensors))
     is_dense_and_plain = [meta.kind is None and meta.strides is not None for meta in metas]
     if metas[1:] and metas[0].strides is None and all(is_dense_and_plain[1:]) and (rest := quick_guard_of(tensors[1:])):
-        return lambda first, *others: rest(*others) and _have_metas(metas, first)  # a sparse gradient comes first
+        return partial(_are_sparse_and_dense, metas[0], rest)
     return partial(_have_metas, metas)
+
+
+def _are_sparse_and_dense(meta: TensorMeta, dense: Guard, grad: Any, *others: Any) -> bool:
+    if type(grad) is PooledGradient and grad.is_pooled:
+        return (None, grad.dtype, grad.device, grad.shape, None, 1, False) == meta and dense(*others)
+    return _have_metas([meta], grad) and dense(*others)
 
 
 def _have_metas(metas: list[TensorMeta], *tensors: Any) -> bool:

@@ -70,15 +70,6 @@ class PooledGradient(Tensor):
     _expanded: Tensor | None = None
     is_pooled = True
 
-    @staticmethod
-    def of(table: Tensor, entries: Entries) -> PooledGradient:
-        grad = Tensor._make_subclass(PooledGradient, _blank(table.shape, table.dtype, table.device))
-        grad._parts = [entries]
-        return grad
-
-    def accumulate(self, entries: Entries) -> None:
-        self._parts.append(entries)
-
     def entries(self) -> Entries:
         if not self._parts:
             blank = _blank(self.shape, self.dtype, self.device)
@@ -133,3 +124,18 @@ class PooledGradient(Tensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.expand_once().clone()
+
+
+def hand_over(table: Tensor, entries: Entries) -> bool:
+    """Add the entries to `table.grad`, if they can stay pooled there."""
+    grad, shape, dtype = table.grad, table.shape, table.dtype
+    if not (table.grad_dtype is dtype is entries[1].dtype and len(shape) == 2 and shape[1] == entries[1].shape[1]):
+        return False
+    if grad is None:
+        grad = table.grad = Tensor._make_subclass(PooledGradient, _blank(shape, dtype, table.device))
+        grad._parts = [entries]
+    elif type(grad) is PooledGradient and grad.is_pooled:
+        grad._parts.append(entries)
+    else:
+        return False
+    return True

@@ -79,7 +79,9 @@ class CpuRunner(TableRunner):
         self._work = _zeros("d", count * len(program.places))
         self._grouping = Grouping() if program.sparse else None
         self._tall_widths = {each.width for each in geometries if each.height >= TALL} if program.sparse else ()
-        self._width = geometries[0].width if self._tall_widths and len({each.width for each in geometries}) == 1 else None
+        self._width = (
+            geometries[0].width if self._tall_widths and len({each.width for each in geometries}) == 1 else None
+        )
         self._operands: Operands | None = None
         if program.scratch:
             self.allocate_line_sums()

@@ -122,7 +122,9 @@ class CpuPrinter(Printer):
                 self.audit()
             if self.sparse:
                 self.fetch("job", JOB, "grouping")
-                self.fetch("grouping", GROUPING, "bounds", "counts", "ids", "positions", "scales", "links", "heads", "is_far")
+                self.fetch(
+                    "grouping", GROUPING, "bounds", "counts", "ids", "positions", "scales", "links", "heads", "is_far"
+                )
             with self.block("while True:"):
                 self.take_task()
                 for index, stage in enumerate(self.program.stages):
@@ -292,7 +294,8 @@ class CpuPrinter(Printer):
 
     def count_blocks(self) -> None:
         self.emit(
-            f"width = {self.width or self.field('width')}", f"blocks = (width + {self.segment_size - 1}) // {self.segment_size}"
+            f"width = {self.width or self.field('width')}",
+            f"blocks = (width + {self.segment_size - 1}) // {self.segment_size}",
         )
 
     def locate_block(self) -> None:

@@ -21,5 +21,3 @@ def conversion(value: str, source: torch.dtype, target: torch.dtype) -> str:
     if target in _HALVES:
         return f"to_{type_name(target)}({conversion(value, source, torch.float32)})"
     return f"convert({value}, {carrier(target)})"
-
-

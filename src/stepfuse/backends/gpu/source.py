@@ -280,10 +280,9 @@ class _KernelPrinter(TritonPrinter):
                 self.emit(f"gradient = tl.full((ROWS, COLUMNS), 0.0, {carrier(self.summed_dtype())})")
                 with self.block("if stride == 1:"):
                     self.add_given_rows("rank + term")
-                with self.block("else:"):
-                    with self.each_term():
-                        node = self.node("rank + term * stride")
-                        self.emit(f"gradient += tl.load({node}, mask=mask & (term < terms), other=0)")
+                with self.block("else:"), self.each_term():
+                    node = self.node("rank + term * stride")
+                    self.emit(f"gradient += tl.load({node}, mask=mask & (term < terms), other=0)")
                 self.emit(f"tl.store({self.node('rank')}, gradient, mask=mask)")
 
     def find_run(self, run: str) -> None:
@@ -306,9 +305,7 @@ class _KernelPrinter(TritonPrinter):
                 self.emit(f"scale = {self.convert(weight, torch.float64, dtype)}")
             with self.block("if sources != 0:"):
                 self.emit(f"given = tl.load({as_pointer('sources', torch.int32)} + given, mask=wanted).to(tl.int64)")
-            values = (
-                f"tl.load({self.pointer(self.grad)} + (given * width + left) + column, mask=mask & wanted, other=0)"
-            )
+            values = f"tl.load({self.pointer(self.grad)} + (given * width + left) + column, mask & wanted, other=0)"
             self.emit(f"gradient += {self.convert(values, self.grad.dtype, dtype)} * scale")
 
     @contextmanager

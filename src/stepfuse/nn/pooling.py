@@ -6,6 +6,7 @@ import ctypes
 from array import array
 from collections.abc import Sequence
 from functools import cache
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -14,10 +15,12 @@ from stepfuse.backends.cpu.native import compile_kernel
 from stepfuse.backends.cpu.panels import PANEL_WIDTH, TALL, add_row, for_each_vector, rows_ahead, start_panel
 from stepfuse.backends.cpu.spelling import carrier, conversion
 from stepfuse.backends.cpu.threads import run_on_team
+from stepfuse.nn.bags import Bags
+from stepfuse.nn.tables import Layout
 from stepfuse.storage.choice import working_dtype
 from stepfuse.tensors.memory import prefer_huge_pages
 
-# The job's words. These are followed by the address, height, width and first output column of each table.
+# The job's words. These are followed by the tables' addresses, then their heights, widths and first output columns.
 _JOB = (
     "ticket", *(f"unused{word}" for word in range(7)), "is_bad", "tables", "batch", "share", "ids", "count", "offsets",
     "length", "weights", "sources", "padding", "is_mean", "output", "stride",
@@ -40,7 +43,11 @@ def _lines(lines: Sequence[str], depth: int) -> str:
 @cache
 def _kernel(dtype: torch.dtype, width: int | None) -> ctypes._CFunctionType:
     """`width` is that of all tables, if the kernel may assume one."""
-    wide, size, refuse = carrier(working_dtype(dtype)), dtype.itemsize, f"return take_ticket(job + {8 * _JOB.index('is_bad')})"
+    wide, size, refuse = (
+        carrier(working_dtype(dtype)),
+        dtype.itemsize,
+        f"return take_ticket(job + {8 * _JOB.index('is_bad')})",
+    )
     return compile_kernel(f"""\
 from numba import float32, float64, int16, int32, int64
 
@@ -55,7 +62,8 @@ def kernel(job):
         if ticket >= tables * chunks:
             return 0
         table = ticket // chunks
-        rows, height, width, column = {", ".join(f"read(job, {len(_JOB) + at} + 4 * table, int64)" for at in range(4))}
+        own = job + 8 * ({len(_JOB)} + table)
+        rows, height, width, column = {", ".join(f"read(own, {at} * tables, int64)" for at in range(4))}
         width = {width or "width"}
         first = ticket % chunks * share
         last = min(first + share, batch)
@@ -94,37 +102,27 @@ def kernel(job):
 """)
 
 
-def pool(
-    tables: Sequence[Tensor],
-    batch: int,
-    ids: Tensor,
-    offsets: Tensor | None,
-    weights: Tensor | None,
-    padding: int | None,
-    is_mean: bool,
-) -> tuple[Tensor, Tensor] | None:
-    """The pooled rows and each id's bag, or None if an id or offset is out of range. The operands are contiguous.
+def pool(tables: Sequence[Tensor], layout: Layout, bags: Bags) -> tuple[Tensor, Tensor] | None:
+    """The pooled rows and each id's bag, or None if an id or offset is out of range.
 
-    Without `offsets`, all bags have one length. With them, they start at 0 and end at the number of ids.
+    Offsets must start at 0 and end at the number of ids.
     """
-    words: list[int] = []
-    stride, count, bags = 0, ids.numel(), max(len(tables) * batch, 1)
-    for table in tables:
-        height, width = table.shape
-        words += table.data_ptr(), height, width, stride
-        stride += width
+    batch, ids, offsets, weights, is_mean, padding, _ = bags
+    *columns, stride = accumulate(layout.widths, initial=0)
+    count, width = ids.numel(), layout.widths[0]
+    length = count // max(len(tables) * batch, 1)
     output, sources = tables[0].new_empty(batch, stride), ids.new_empty(count, dtype=torch.int32)
     prefer_huge_pages(output)
     offsets_at, weights_at = (0 if each is None else each.data_ptr() for each in (offsets, weights))
-    share = min(count // (4 * torch.get_num_threads()), _IDS_PER_TASK) // (count // bags + 1) + 1  # bags in a task
+    share = min(count // (4 * torch.get_num_threads()), _IDS_PER_TASK) // (length + 1) + 1  # bags in a task
     job = array("q", [0] * _JOB.index("tables"))
     job.extend((len(tables), batch, share, ids.data_ptr(), count, offsets_at))
-    job.extend((count // bags, weights_at, sources.data_ptr(), -1 if padding is None else padding, is_mean))
-    job.extend((output.data_ptr(), stride, *words))
-    has_own_kernel = max(words[1::4]) >= TALL and set(words[2::4]) == {width}
+    job.extend((length, weights_at, sources.data_ptr(), -1 if padding is None else padding, is_mean))
+    job.extend((output.data_ptr(), stride, *layout.addresses, *layout.heights, *layout.widths, *columns))
+    has_own_kernel = max(layout.heights) >= TALL and layout.widths.count(width) == len(tables)
     kernel, address = _kernel(output.dtype, width if has_own_kernel else None), job.buffer_info()[0]
     if count * stride >= _SMALLEST_SHARED_SIZE * len(tables):
-        run_on_team(kernel, address, (job, tables, ids, offsets, weights, output, sources))
+        run_on_team(kernel, address, (job, tables, bags, output, sources))
     else:
         kernel(address)
     return None if job[_JOB.index("is_bad")] else (output, sources)
