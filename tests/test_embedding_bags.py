@@ -317,7 +317,7 @@ def test_tall_tables_get_a_kernel_for_their_width():
     assert "width = 150" in optimizer.explain(code=True)
 
 
-def test_a_large_gradient_reaches_each_table():
+def test_a_strided_gradient_reaches_each_table():
     module, grad = EmbeddingBags([(700, 130)] * 3), torch.randn(700, 400)[:, 5:395]
     module(torch.arange(700).expand(3, 700)[..., None]).backward(grad)
     assert_identical(torch.cat([each.grad.to_dense() for each in module.parameters()], 1), grad)

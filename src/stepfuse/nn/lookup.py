@@ -15,15 +15,11 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from stepfuse.backends import choice
 from stepfuse.backends.cpu.runner import CpuRunner
 from stepfuse.nn.bags import Bags
-from stepfuse.nn.columns import can_unstack, unstack
 from stepfuse.nn.pooling import pool
 from stepfuse.nn.tables import Layout
 from stepfuse.tensors.memory import prefer_huge_pages
 from stepfuse.tensors.meta import is_plain
 from stepfuse.tensors.pooled import Entries, SparseIndex, expanded, hand_over
-
-# From this many bytes on, a gradient is out of the cache before torch's copy comes back for the next table.
-_LARGE_GRADIENT = 1 << 20
 
 _will_run = torch._C._will_engine_execute_node  # type: ignore[attr-defined]
 
@@ -39,14 +35,10 @@ def pooled_by_torch(tables: Sequence[Tensor], bags: Bags, weights: Tensor | None
     return torch.cat(outputs, 1)
 
 
-def _has_kernels(tensor: Tensor) -> bool:
-    return tensor.is_cpu and choice.backend_for(tensor.device, {tensor.dtype})[0] is CpuRunner
-
-
 def _forward(tables: Sequence[Tensor], layout: Layout, bags: Bags) -> tuple[Tensor, Tensor]:
     """The pooled rows, and each id's bag."""
     first = tables[0]
-    if layout.suits_the_kernel and _has_kernels(first):
+    if layout.suits_the_kernel and choice.backend_for(first.device, {first.dtype})[0] is CpuRunner:
         if bags.offsets is not None:
             bags.check_ends(len(tables))
         if result := pool(tables, layout, bags):
@@ -68,11 +60,7 @@ def _by_table(grad: Tensor, widths: list[int]) -> Sequence[Tensor]:
     if widths.count(widths[0]) < len(widths) or torch.is_grad_enabled():
         return [each.clone(memory_format=torch.contiguous_format) for each in grad.split_with_sizes(widths, 1)]
     prefer_huge_pages(stack := grad.new_empty(len(widths), grad.shape[0], widths[0]))
-    if grad.nbytes >= _LARGE_GRADIENT and is_plain(grad) and _has_kernels(grad) and can_unstack(grad, widths[0]):
-        unstack(grad, stack)
-    else:
-        stack.copy_(grad.unflatten(1, stack.shape[::2]).transpose(0, 1))
-    return stack.unbind()
+    return stack.copy_(grad.unflatten(1, stack.shape[::2]).transpose(0, 1)).unbind()
 
 
 def _entries(bags: Bags, index: SparseIndex, values: Tensor) -> Entries:
