@@ -105,7 +105,7 @@ def split_layers(model, mesh):
 
 
 def tensor_parallel():
-    for name in ("NAdam", "LARS", "Muon", "Adafactor", "CAME", "Prodigy"):
+    for name in ("NAdam", "LARS", "Muon", "Adafactor", "CAME", "Prodigy", "RowwiseAdagrad"):
         assert_same_training(BY_NAME[name], lambda model: split_layers(model, mesh_of()), max_grad_norm=0.5)
 
 

@@ -21,7 +21,7 @@ from stepfuse.tensors.memory import prefer_huge_pages
 from stepfuse.tensors.meta import is_plain
 from stepfuse.tensors.pooled import Entries, SparseIndex, expanded, hand_over
 
-_will_run = torch._C._will_engine_execute_node  # type: ignore[attr-defined]
+_will_run = torch._C._will_engine_execute_node
 
 
 def pooled_by_torch(tables: Sequence[Tensor], bags: Bags, weights: Tensor | None, sparse: bool) -> Tensor:
@@ -103,7 +103,7 @@ class Lookup(torch.autograd.Function):
         return output
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         bags, tables, (sources, *saved) = ctx.bags, ctx.tables, ctx.saved_tensors
         indexes = list(_indexes(bags, sources, len(tables)))
         all_values = _by_table(grad, ctx.widths)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from stepfuse.ops import Count, NonNegative, Signed, Value, rule, slice_mean, sqrt
+from stepfuse.ops import Count, NonNegative, Signed, Value, Weight, rule, slice_mean, sqrt
 from stepfuse.optimizer import Optimizer
 from stepfuse.optimizers.adam import moments
 from stepfuse.optimizers.checks import check, check_betas, check_non_negative
@@ -21,12 +21,11 @@ from stepfuse.options import Options
     exp_avg=Signed(flush=True),
     exp_avg_sq=NonNegative(flush="eps", per_slice="rowwise"),
 )
-def update(p: Value, g: Value, state: Any, hp: Any) -> Value:
-    (beta1, beta2), t, is_matrix = hp.betas, state.step, p.is_matrix
-    if hp.weight_decay:
-        p = p * (1 - hp.lr * hp.weight_decay)
-    m, v = moments(g, state, hp, slice_mean(g * g) if hp.rowwise and is_matrix else None)
-    return p - hp.lr * sqrt(1 - beta2**t) / (1 - beta1**t) * m / (sqrt(v) + hp.eps)
+def update(p: Weight, g: Value, state: Any, hp: Any) -> Value:
+    (beta1, beta2), t = hp.betas, state.step
+    kept = p * (1 - hp.lr * hp.weight_decay) if hp.weight_decay else p
+    m, v = moments(g, state, hp, slice_mean(g * g) if hp.rowwise and p.is_matrix else None)
+    return kept - hp.lr * sqrt(1 - beta2**t) / (1 - beta1**t) * m / (sqrt(v) + hp.eps)
 
 
 class SparseAdam(Optimizer, torch.optim.SparseAdam):

@@ -31,7 +31,7 @@ class SparseIndex(NamedTuple):
 Entries = tuple[SparseIndex, Tensor]
 
 
-def expanded(entries: Entries, shape: Sequence[int]) -> Tensor:
+def expanded(entries: Entries, shape: torch.Size) -> Tensor:
     """torch's sparse gradient, which shares no memory with the entries."""
     (ids, sources, weights), values = entries
     rows = values.clone() if sources is None else values.index_select(0, sources)
@@ -108,7 +108,7 @@ class PooledGradient(Tensor):
 
     # What follows does not pass through torch's dispatcher.
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return self.expand_once().data
 
