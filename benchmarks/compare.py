@@ -5,6 +5,7 @@ import io
 from functools import partial
 
 import torch
+from embeddings import embeddings
 from modern import modern, modern_compiled
 from torch.optim import _functional as torch_functional
 
@@ -219,5 +220,6 @@ if __name__ == "__main__":
         "awkward": awkward,
         "options": options,
         "interfaces": interfaces,
+        "embeddings": embeddings,
     }
     main(argparse.ArgumentParser(description=__doc__), races.SUITES | own)
