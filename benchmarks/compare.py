@@ -15,6 +15,8 @@ from stepfuse.bench.harness import OURS, Race, dense_gradients
 from stepfuse.bench.models import MODELS
 from stepfuse.bench.races import RULES, USUAL_MODELS, contenders, rule_race, stepping, torch_modes
 
+from soap_races import soap
+
 ADAM = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8}
 
 
@@ -219,5 +221,6 @@ if __name__ == "__main__":
         "awkward": awkward,
         "options": options,
         "interfaces": interfaces,
+        "soap": soap,
     }
     main(argparse.ArgumentParser(description=__doc__), races.SUITES | own)

@@ -31,7 +31,7 @@ class Case:
 
     @property
     def is_matrix_rule(self):
-        return self.name in ("Muon", "Adafactor", "CAME")
+        return self.name in ("Muon", "Adafactor", "CAME", "SOAP")
 
     def make(self, params, **settings):
         return self.cls(params, **self.settings | settings)
@@ -141,6 +141,14 @@ CASES = [
             {"d0": 0.01, "d_coef": 100.0, "growth_rate": 1.01, "weight_decay": 0.3, "decouple": False},
         ],
         lazy=False,
+    ),
+    # On a side that is longer than the gradient's rank, the first basis is arbitrary.
+    Case(
+        "SOAP",
+        {"lr": 0.01, "precondition_frequency": 2, "max_precond_dim": 5, "eps": 0.1},
+        [{"betas": (0.8, 0.9)}, {"shampoo_beta": 0.5}, {"weight_decay": 0.3}],
+        lazy=False,
+        needs={"precondition_frequency": 2, "max_precond_dim": 5, "eps": 0.1},
     ),
 ]
 BY_NAME = {case.name: case for case in CASES}

@@ -123,20 +123,65 @@ class Muon(Reference):
         eps=1e-7,
         ns_steps=5,
         adjust_lr_fn=None,
+        stacked=False,
     )
 
     def update(self, w, g, state, h):
         b = state["momentum_buffer"] = h["momentum"] * state.get("momentum_buffer", 0) + (1 - h["momentum"]) * g
-        d = (g.lerp(b, h["momentum"]) if h["nesterov"] else b).flatten(1)
+        d = g.lerp(b, h["momentum"]) if h["nesterov"] else b
+        d = d if h["stacked"] else d.flatten(1)
         if not d.numel():
             return
-        u, s, v = torch.linalg.svd(d / d.norm().clamp(min=h["eps"]), full_matrices=False)
-        for _ in range(h["ns_steps"]):
-            s = sum(k * s**power for k, power in zip(h["ns_coefficients"], (1, 3, 5), strict=True))
-        rows, columns = d.shape
+        u, s, v = torch.linalg.svd(d / d.norm(dim=(-2, -1), keepdim=True).clamp(min=h["eps"]), full_matrices=False)
+        for triple in torch.tensor(h["ns_coefficients"], dtype=s.dtype).expand(h["ns_steps"], 3):
+            s = sum(k * s**power for k, power in zip(triple, (1, 3, 5), strict=True))
+        rows, columns = d.shape[-2:]
         scales = {"match_rms_adamw": 0.2 * max(rows, columns) ** 0.5, "spectral_unclamped": (rows / columns) ** 0.5}
         scale = scales.get(h["adjust_lr_fn"], max(1, rows / columns) ** 0.5)
-        w -= h["lr"] * (h["weight_decay"] * w + scale * (u * s @ v).reshape(w.shape))
+        w -= h["lr"] * (h["weight_decay"] * w + scale * (u * s[..., None, :] @ v).reshape(w.shape))
+
+
+class SOAP(Reference):
+    """With the first moment in the parameter's own basis, as in the paper."""
+
+    defaults: ClassVar = dict(
+        lr=3e-3,
+        betas=(0.95, 0.95),
+        shampoo_beta=None,
+        eps=1e-8,
+        weight_decay=0.01,
+        precondition_frequency=10,
+        max_precond_dim=10000,
+        precondition_1d=False,
+    )
+
+    def update(self, w, g, state, h):
+        (beta1, beta2), t = h["betas"], state.get("step", 0)
+        beta = beta2 if h["shampoo_beta"] is None else h["shampoo_beta"]
+        state["step"] = t + 1
+        # Apart from the state, which is compared: ours is in other bases.
+        own = vars(self).setdefault(f"of {id(state)}", {"m": 0 * g, "v": 0 * g, "L": {}, "Q": {}})
+
+        def rotated(x, back=False):
+            for dim, q in own["Q"].items():
+                x = (x.movedim(dim, -1) @ (q.T if back else q)).movedim(-1, dim)
+            return x
+
+        if t:
+            own["m"], own["v"] = g.lerp(own["m"], beta1), rotated(g).square().lerp(own["v"], beta2)
+            u = rotated(rotated(own["m"]) / (own["v"].sqrt() + h["eps"]), back=True)
+            w -= h["lr"] * math.sqrt(1 - beta2**t) / (1 - beta1**t) * u
+            w *= 1 - h["lr"] * h["weight_decay"]
+        for dim, length in enumerate(g.shape if g.dim() > 1 or h["precondition_1d"] else ()):
+            if g.numel() and length <= h["max_precond_dim"]:
+                rows = g.movedim(dim, 0).reshape(length, -1)
+                gram = own["L"][dim] = beta * own["L"].get(dim, 0) + (1 - beta) * rows @ rows.T
+                if not t:
+                    own["Q"][dim] = torch.linalg.eigh(gram).eigenvectors.flip(1)
+                elif t % h["precondition_frequency"] == 0:
+                    order = (own["Q"][dim].T @ gram @ own["Q"][dim]).diag().argsort(descending=True)
+                    own["v"] = own["v"].index_select(dim, order)
+                    own["Q"][dim] = torch.linalg.qr(gram @ own["Q"][dim][:, order]).Q
 
 
 def ema(state, key, x, beta):

@@ -44,7 +44,7 @@ def test_muon_stays_bounded_on_any_spectrum(native_products):
 
 @only("Muon", "Adafactor")
 def test_tensors_of_one_shape_do_not_mix(case, device):
-    twins = Twins(case, make_params([(6, 20)] * 3 + [(20, 6), (2, 3, 20), (2, 3, 20)], device=device))
+    twins = Twins(case, make_params([(6, 20)] * 3 + [(20, 6), (2, 3, 4, 5), (2, 3, 4, 5)], device=device))
     for missing in (1, 4, None):
         twins.step([None if at == missing else grad * (at + 1) for at, grad in enumerate(random_grads(twins.params))])
     twins.check()
@@ -115,5 +115,5 @@ def test_a_muon_step_that_fails_changes_nothing():
     with pytest.raises(ValueError, match="adjust_lr_fn"):
         optimizer.add_param_group({"params": make_params([(2, 2)]), "adjust_lr_fn": "typo"})
     optimizer.param_groups[1]["ns_coefficients"] = (1.0, 2.0)
-    with refused(optimizer, TypeError, "orthogonalize"):
+    with refused(optimizer, ValueError, "ns_coefficients"):
         step(optimizer)

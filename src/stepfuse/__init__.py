@@ -32,6 +32,7 @@ from stepfuse.optimizers.rmsprop import RMSprop
 from stepfuse.optimizers.rprop import Rprop
 from stepfuse.optimizers.schedule_free import AdamWScheduleFree, RAdamScheduleFree, SGDScheduleFree
 from stepfuse.optimizers.sgd import SGD
+from stepfuse.optimizers.soap import SOAP
 from stepfuse.optimizers.sparse_adam import SparseAdam
 from stepfuse.optimizers.stable_adamw import StableAdamW
 from stepfuse.trainer import use_in_trainer
@@ -39,10 +40,43 @@ from stepfuse.wrappers import unwrap
 
 __version__ = "0.1.0"
 __all__ = [
-    "ADOPT", "ASGD", "CAME", "LAMB", "LARS", "LBFGS", "SGD", "AdEMAMix", "Adadelta", "Adafactor", "Adagrad", "Adam",
-    "AdamW", "AdamWScheduleFree", "Adamax", "Adan", "Lion", "Muon", "NAdam", "Optimizer", "Prodigy", "RAdam",
-    "RAdamScheduleFree", "RMSprop", "Rprop", "SGDScheduleFree", "SparseAdam", "StableAdamW", "clip_grad_norm_",
-    "functional", "lr_scheduler", "muon_groups", "ops", "swa_utils", "unwrap", "use_in_trainer",
+    "ADOPT",
+    "ASGD",
+    "CAME",
+    "LAMB",
+    "LARS",
+    "LBFGS",
+    "SGD",
+    "SOAP",
+    "AdEMAMix",
+    "Adadelta",
+    "Adafactor",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "AdamWScheduleFree",
+    "Adamax",
+    "Adan",
+    "Lion",
+    "Muon",
+    "NAdam",
+    "Optimizer",
+    "Prodigy",
+    "RAdam",
+    "RAdamScheduleFree",
+    "RMSprop",
+    "Rprop",
+    "SGDScheduleFree",
+    "SparseAdam",
+    "StableAdamW",
+    "clip_grad_norm_",
+    "functional",
+    "lr_scheduler",
+    "muon_groups",
+    "ops",
+    "swa_utils",
+    "unwrap",
+    "use_in_trainer",
 ]  # fmt: skip
 
 # Whatever else this release of torch exports.

@@ -46,6 +46,10 @@ TRIALS = [
     Trial("LARS", {"momentum": 0.9, "trust_coefficient": 1.0}),
     Trial("SparseAdam", sparse=True),
     Trial("Muon", shapes=((260, 301), (67, 5)), tolerance=5e-2),  # it multiplies in bfloat16
+    # On a side that is longer than the gradient's rank, the first basis is arbitrary.
+    Trial(
+        "SOAP", {"precondition_frequency": 2, "max_precond_dim": 5, "eps": 1e-2}, shapes=((5, 9001), (3, 5, 67), (7,))
+    ),
     Trial("AdamW", {"max_grad_norm": 1.0, "eps": 1e-2}),
     Trial("AdamW", dtype=bfloat16, tolerance=1e-2),
     Trial("AdamW", dtype=float16, tolerance=2e-3),

@@ -9,6 +9,7 @@ from stepfuse.graph.rule import (
     PerOptimizer,
     PerRow,
     Scalar,
+    Shaped,
     Signed,
     rule,
 )
@@ -21,6 +22,7 @@ from stepfuse.graph.vocabulary import (
     exp,
     floor,
     grand_total,
+    height,
     largest,
     lerp,
     log,
@@ -36,8 +38,9 @@ from stepfuse.graph.vocabulary import (
     sqrt,
     total,
     where,
-    whole,
+    width,
 )
+from stepfuse.graph.whole import whole
 
 __all__ = [
     "Count",
@@ -49,6 +52,7 @@ __all__ = [
     "PerRow",
     "RuleError",
     "Scalar",
+    "Shaped",
     "Signed",
     "Value",
     "Weight",
@@ -58,6 +62,7 @@ __all__ = [
     "exp",
     "floor",
     "grand_total",
+    "height",
     "largest",
     "lerp",
     "log",
@@ -76,4 +81,5 @@ __all__ = [
     "total",
     "where",
     "whole",
+    "width",
 ]

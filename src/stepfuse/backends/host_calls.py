@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from functools import cache
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
 from itertools import islice
 from typing import Any
 
@@ -14,37 +14,58 @@ from torch import Tensor
 from stepfuse.backends.interpreter import number_function
 from stepfuse.backends.runner import Member, Operands
 from stepfuse.graph.hyperparameters import read_numbers
-from stepfuse.graph.nodes import walk
+from stepfuse.graph.nodes import Node, walk
 from stepfuse.graph.stages import Program
 
+Finish = Callable[[Mapping[str, Any], Sequence[float]], Any]
 
-class _Calls:
-    """A program's calls, and how their arguments follow from hyperparameters, facts and scalar state."""
 
-    def __init__(self, program: Program) -> None:
-        args = [arg for call in program.calls for arg in call.args]
-        numbers, facts, loads = ([each for each in walk(args) if each.op == op] for op in ("number", "fact", "load"))
-        self.facts, self.slots = [each.attr for each in facts], [program.slots.index(each) for each in loads]
-        self._numbers, self._arguments = numbers, number_function(args, [*numbers, *facts, *loads])
-        self._lengths = [(call.attr, len(call.args)) for call in program.calls]
-        self._computed = [at for at, arg in enumerate(args) if arg.op != "number"]
+class HostValues:
+    """Per-tensor values that follow from hyperparameters, facts and scalar state. Whole ones come as ints."""
 
-    def results(self, settings: Mapping[str, Any], inputs: Sequence[float]) -> list[float]:
-        arguments = list(self._arguments((*map(float, read_numbers(settings, self._numbers)), *inputs)))
+    def __init__(self, program: Program, values: Sequence[Node]) -> None:
+        numbers, facts, loads = ([each for each in walk(values) if each.op == op] for op in ("number", "fact", "load"))
+        self._facts, self._slots = [each.attr for each in facts], [program.slots.index(each) for each in loads]
+        self._numbers, self._function = numbers, number_function(values, [*numbers, *facts, *loads])
+        self._computed = [at for at, each in enumerate(values) if each.op != "number"]
+
+    def _compute(self, settings: Mapping[str, Any], inputs: Sequence[float]) -> tuple[float, ...]:
+        values = list(self._function((*map(float, read_numbers(settings, self._numbers)), *inputs)))
         for at in self._computed:
-            if arguments[at] % 1 == 0:
-                arguments[at] = int(arguments[at])  # so that a count can index a table
-        results, remaining = [], iter(arguments)
-        for key, length in self._lengths:
-            args = tuple(islice(remaining, length))
-            result = settings[key](*args)
-            if not hasattr(result, "__float__") or not math.isfinite(result):
-                raise ValueError(f"{key}{args} returned {result!r}, not a finite number")
-            results.append(float(result))
-        return results
+            if type(values[at]) is float and values[at] % 1 == 0:
+                values[at] = int(values[at])  # so that a count can index a table
+        return tuple(values)
+
+    def for_each(self, members: Sequence[Member], operands: Operands, then: Finish = lambda _, same: same) -> list[Any]:
+        """Each member's values, or what `then` makes of its settings and them. Equal members share the work."""
+        count, settings = len(members), operands.settings
+        keys = list(
+            zip(
+                [each.group for each in members],
+                *([float(each.fact(name)) for each in members] for name in self._facts),
+                *[read_scalars(operands.tensors[at * count : (at + 1) * count]) for at in self._slots],
+                strict=True,
+            )
+        )
+        distinct = keys[:1] if keys.count(keys[0]) == count else dict.fromkeys(keys)
+        answers = {key: then(settings[key[0]], self._compute(settings[key[0]], key[1:])) for key in distinct}
+        return list(map(answers.__getitem__, keys)) if len(answers) > 1 else [*answers.values()] * count
 
 
-_calls_of = cache(_Calls)
+@cache
+def _arguments_of(program: Program) -> HostValues:
+    return HostValues(program, [arg for call in program.calls for arg in call.args])
+
+
+def _call_all(calls: Sequence[Node], settings: Mapping[str, Any], arguments: Sequence[float]) -> list[float]:
+    results, remaining = [], iter(arguments)
+    for call in calls:
+        args = tuple(islice(remaining, len(call.args)))
+        result = settings[call.attr](*args)
+        if not hasattr(result, "__float__") or not math.isfinite(result):
+            raise ValueError(f"{call.attr}{args} returned {result!r}, not a finite number")
+        results.append(float(result))
+    return results
 
 
 def read_scalars(scalars: Sequence[Tensor]) -> list[float]:
@@ -55,16 +76,5 @@ def read_scalars(scalars: Sequence[Tensor]) -> list[float]:
 
 def call_results(program: Program, members: Sequence[Member], operands: Operands) -> list[list[float]]:
     """For each of `program.calls`, its result for each member. Members with equal arguments share one call."""
-    calls, count = _calls_of(program), len(members)
-    keys = list(
-        zip(
-            [each.group for each in members],
-            *([float(each.fact(name)) for each in members] for name in calls.facts),
-            *[read_scalars(operands.tensors[at * count : (at + 1) * count]) for at in calls.slots],
-            strict=True,
-        )
-    )
-    if keys.count(first := keys[0]) == count:
-        return [[each] * count for each in calls.results(operands.settings[first[0]], first[1:])]
-    answers = {key: calls.results(operands.settings[key[0]], key[1:]) for key in dict.fromkeys(keys)}
-    return list(map(list, zip(*map(answers.__getitem__, keys), strict=True)))
+    results = _arguments_of(program).for_each(members, operands, partial(_call_all, program.calls))
+    return list(map(list, zip(*results, strict=True)))

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, chain
+from operator import is_not
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from stepfuse.backends.runner import Member, Number, Runner
-from stepfuse.backends.whole import apply_whole, stackable
+from stepfuse.backends.whole import TorchWork, new_stack
 from stepfuse.graph.nodes import Level, Node
 from stepfuse.graph.stages import Program
-from stepfuse.tensors.memory import prefer_huge_pages
 
 
 class TableRunner(Runner):
@@ -27,7 +26,8 @@ class TableRunner(Runner):
         super().__init__(program, members, device)
         self.settings: Sequence[Mapping[str, Any]] = ()
         self.line_sums: dict[Node, Tensor] = {}
-        self._stacks: dict[Node, list[Tensor]] = {}
+        self.torch_work = TorchWork(program, members, device) if program.wholes else None
+        self._stacks: dict[Node, Sequence[Tensor]] = {}
 
     @abstractmethod
     def point_scratch(self, value: Node, addresses: Sequence[int]) -> None:
@@ -46,37 +46,36 @@ class TableRunner(Runner):
                 self.point_scratch(value, [flat.data_ptr() + start * value.dtype.itemsize for start in starts])
 
     def run(self, stages: range, shared: Mapping[str, Number]) -> None:
-        if stages and not self.program.wholes:
-            return self.launch(stages, shared)
+        work = self.torch_work
+        if work is None:
+            return self.launch(stages, shared) if stages else None
         first = stages.start
         for index in stages:
-            if wholes := [each for each in self.program.stages[index].stores if each.op == "whole"]:
-                self._run_through_torch(range(first, index + 1), wholes, shared)
+            if calls := self.program.stages[index].torch_calls:
+                self._run_through_torch(work, range(first, index + 1), calls, shared)
                 first = index + 1
         if first < stages.stop:
             self.launch(range(first, stages.stop), shared)
+        if self.program.writing.start in stages:
+            work.store()
 
-    def _run_through_torch(self, stages: range, wholes: list[Node], shared: Mapping[str, Number]) -> None:
-        for value in wholes:
-            self._keep_stacks(value, [self._new_stack(value, alike) for alike in self._stackable])
+    def _run_through_torch(
+        self, work: TorchWork, stages: range, calls: list[Node], shared: Mapping[str, Number]
+    ) -> None:
+        sizes = [(len(alike), self.members[alike[0]].shape) for alike in work.stacks]
+        values = {call: [each for each in self.program.wholes if each.args[1] is call] for call in calls}
+        for value in chain.from_iterable(values.values()):
+            self._keep_stacks(work, value, [new_stack(*size, value.dtype, self.device) for size in sizes])
         self.launch(stages, shared)
-        for value in wholes:
-            pairs = zip(self._stacks[value], self._stackable, strict=True)
-            results = [apply_whole(value, stack, self.members[alike[0]], self.settings) for stack, alike in pairs]
-            self._keep_stacks(value, results)
+        for call, some in values.items():
+            results = work.apply(call, list(zip(*map(self._stacks.__getitem__, some), strict=True)), shared)
+            for value, stacks in zip(some, zip(*results, strict=True), strict=True):
+                if any(map(is_not, stacks, self._stacks[value])):
+                    self._keep_stacks(work, value, stacks)
 
-    @cached_property
-    def _stackable(self) -> list[list[int]]:
-        return stackable(self.members)
-
-    def _new_stack(self, value: Node, alike: list[int]) -> Tensor:
-        stack = torch.empty(len(alike), *self.members[alike[0]].shape, dtype=value.dtype, device=self.device)
-        prefer_huge_pages(stack)
-        return stack
-
-    def _keep_stacks(self, value: Node, stacks: list[Tensor]) -> None:
+    def _keep_stacks(self, work: TorchWork, value: Node, stacks: Sequence[Tensor]) -> None:
         addresses = [0] * len(self.members)
-        for stack, alike in zip(stacks, self._stackable, strict=True):
+        for stack, alike in zip(stacks, work.stacks, strict=True):
             start, step = stack.data_ptr(), stack.nbytes // len(alike)
             for layer, at in enumerate(alike):
                 addresses[at] = start + layer * step
@@ -85,4 +84,6 @@ class TableRunner(Runner):
 
     def release(self) -> None:
         self.settings = ()
-        self._stacks.clear()
+        if self.torch_work:
+            self.torch_work.release()
+            self._stacks.clear()

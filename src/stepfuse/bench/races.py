@@ -15,7 +15,7 @@ from torch import Tensor
 
 import stepfuse
 from stepfuse.bench.harness import OURS, STREAMING, Contender, Race, Step
-from stepfuse.bench.models import MODELS
+from stepfuse.bench.models import MODELS, transformer_matrices
 
 # Settings, and the bytes that a float32 step reads and writes per parameter.
 RULES: dict[str, tuple[dict[str, Any], int]] = {
@@ -173,12 +173,12 @@ def precision(models: Sequence[str] = USUAL_MODELS[1:]) -> Iterator[Race]:
 
 
 def matrices() -> Iterator[Race]:
-    for name, models in (
-        ("Adafactor", ("LoRA", "256-wide blocks", "DistilGPT-2")),
-        ("Muon", ("LoRA", "256-wide blocks", "768-wide blocks")),
-    ):
-        for model in models:
-            yield Race(name, model, MODELS[model], contenders(name))
+    for model in ("LoRA", "256-wide blocks", "ResNet-50", "DistilGPT-2"):
+        yardsticks = {"stepfuse AdamW": stepping(stepfuse.AdamW)}
+        yield Race("Adafactor", model, MODELS[model], contenders("Adafactor"), yardsticks=yardsticks)
+    blocks = {f"{width}-wide blocks": transformer_matrices(width, 12) for width in (64, 128, 256)}
+    for model, shapes in {"LoRA": MODELS["LoRA"], **blocks, "768-wide blocks": MODELS["768-wide blocks"]}.items():
+        yield Race("Muon", model, shapes, contenders("Muon"))
 
 
 def _without_kernels(contender: Contender, params: list[Tensor]) -> Step:

@@ -11,6 +11,7 @@ from stepfuse.optimizers.asgd import ASGD
 from stepfuse.optimizers.lars import LARS, check_denominator
 from stepfuse.optimizers.lion import Lion
 from stepfuse.optimizers.muon import Muon, check_iteration
+from stepfuse.optimizers.newton_schulz import Coefficients, ambiguity
 from stepfuse.optimizers.rprop import Rprop
 from stepfuse.optimizers.sgd import SGD
 
@@ -89,16 +90,17 @@ def rprop(
 def muon(
     params: list[Tensor], grads: list[Tensor], muon_momentum_bufs: list[Tensor], *, foreach: bool | None = None,
     lr: float | Tensor, weight_decay: float, momentum: float, nesterov: bool,
-    ns_coefficients: tuple[float, float, float], ns_steps: int, eps: float, adjust_lr_fn: str | None, has_complex: bool,
-    maximize: bool = False, differentiable: bool = False,
+    ns_coefficients: Coefficients, ns_steps: int, eps: float, adjust_lr_fn: str | None, has_complex: bool,
+    maximize: bool = False, differentiable: bool = False, stacked: bool | None = None,
 ) -> None:  # fmt: skip
     """One step of `Muon` on lists of tensors, in place."""
-    check_iteration(ns_coefficients, ns_steps, adjust_lr_fn)
+    settings: dict[str, Any] = dict(lr=lr, weight_decay=weight_decay, momentum=momentum, nesterov=nesterov)
+    settings |= dict(ns_coefficients=ns_coefficients, ns_steps=ns_steps, eps=eps, adjust_lr_fn=adjust_lr_fn)
+    settings |= dict(stacked=stacked, maximize=maximize, differentiable=differentiable)
+    check_iteration(settings)
     for index, param in enumerate(params):
         if param.dim() < 2:
             raise ValueError(f"params[{index}]: Muon takes matrices, and its shape is {tuple(param.shape)}")
-    state = dict(momentum_buffer=muon_momentum_bufs)
-    settings: dict[str, Any] = dict(lr=lr, weight_decay=weight_decay, momentum=momentum, nesterov=nesterov)
-    settings |= dict(ns_coefficients=ns_coefficients, ns_steps=ns_steps, eps=eps, adjust_lr_fn=adjust_lr_fn)
-    settings |= dict(maximize=maximize, differentiable=differentiable)
-    step_lists(Muon.rule, params, grads, state, settings)
+        if cause := ambiguity(param.shape, stacked):
+            raise ValueError(f"params[{index}]: {cause}")
+    step_lists(Muon.rule, params, grads, dict(momentum_buffer=muon_momentum_bufs), settings)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from enum import Enum
 from numbers import Real
 from typing import Any
@@ -26,6 +27,20 @@ class Kind(Enum):
     UNUSABLE = 4
 
     __hash__ = object.__hash__  # Enum's own runs in Python
+
+
+@dataclass(frozen=True)
+class Fixed:
+    """A setting whose very value selects the programs, since the shape of some state depends on it."""
+
+    value: Hashable
+
+
+@dataclass(frozen=True)
+class Table:
+    """A setting of nested tuples. Only `whole` takes it."""
+
+    key: str
 
 
 _ZERO, _POSITIVE, _NEGATIVE, _TINY = Kind.ZERO, Kind.POSITIVE, Kind.NEGATIVE, Kind.TINY
@@ -84,10 +99,15 @@ class _Number(_Decided):
     __gt__, __ge__ = _comparison(operator.gt), _comparison(operator.ge)
 
 
+def is_known_to_the_host(value: Node) -> bool:
+    """Whether it follows from hyperparameters, facts and scalar state, and so is known before any sweep."""
+    return all(each.level is Level.TENSOR and each.op not in ("shared", "call") for each in walk([value]))
+
+
 def _host_function(key: str) -> Callable[..., Value]:
     def call(*operands: Operand) -> Value:
         args = tuple(cast(each, torch.float64).node for each in operands)
-        if any(each.level is not Level.TENSOR or each.op in ("shared", "call") for each in walk(args)):
+        if not all(map(is_known_to_the_host, args)):
             raise RuleError(f"hp.{key} runs in Python, so it takes only hyperparameters, counts and scalar state")
         return Value(node("call", args, torch.float64, Level.TENSOR, key))
 
@@ -104,13 +124,17 @@ class Hyperparameters:
         if key not in self._choices:
             raise RuleError(f"hp.{key} is not among this optimizer's defaults: {', '.join(self._choices)}")
         choice = self._choices[key]
+        if isinstance(choice, Fixed):
+            return choice.value
+        if isinstance(choice, tuple) and any(isinstance(each, tuple) for each in choice):
+            return Table(key)
         if isinstance(choice, tuple):
             return tuple(_symbol(key, index, each) for index, each in enumerate(choice))
         return _symbol(key, None, choice)
 
 
 def _symbol(key: str, index: int | None, choice: Hashable) -> Any:
-    if choice is Kind.UNUSABLE or isinstance(choice, tuple):
+    if choice is Kind.UNUSABLE:
         raise RuleError(f"{key} must be a number, a 1-element tensor, a string, a bool or a tuple of those")
     if choice is Kind.FUNCTION:
         return _host_function(key)

@@ -26,6 +26,7 @@ class Level(Enum):
     COLUMN = "column"
     BLOCK = "block"  # up to BLOCK_SIZE elements of one slice of the first dimension
     ELEMENT = "element"
+    SHAPED = "tensor of another shape"  # no kernel walks it
 
     __hash__ = object.__hash__  # Enum's own runs in Python
 

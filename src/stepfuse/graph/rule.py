@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from numbers import Real
@@ -84,6 +85,26 @@ class PerRow(State):
 
 class PerColumn(State):
     """One number per column of the last two dimensions."""
+
+
+@dataclass(frozen=True, init=False)
+class Shaped(State):
+    """A tensor of any shape, in at least float32, which only `whole` reads and changes.
+
+    Args:
+        shape: gives its shape from the parameter's. Any further arguments are the hyperparameters of their names.
+    """
+
+    shape: Callable[..., Sequence[int]] = tuple
+
+    def __init__(self, shape: Callable[..., Sequence[int]], initial: float | str = 0.0, optional: bool = False) -> None:
+        if not callable(shape):
+            raise RuleError(f"Shaped takes a function of the parameter's shape, not {shape!r}")
+        vars(self).update(shape=shape, initial=initial, optional=optional)
+
+    @property
+    def hyperparameters(self) -> list[str]:
+        return list(inspect.signature(self.shape).parameters)[1:]
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from functools import cache
 from typing import NamedTuple
 
 from stepfuse.graph.nodes import GRAD, Level, Node, walk
+from stepfuse.graph.whole import results_of
 
 # Their argument has one number per element, row or column, and their level is their reach.
 REDUCTIONS = ("sum", "square_sum", "max")
@@ -48,6 +49,11 @@ class Stage:
         return bool(self.coefficients or self.scalar_stores)
 
     @property
+    def torch_calls(self) -> list[Node]:
+        """Those whose arguments it stores."""
+        return [each.args[1] for each in self.stores if each.op == "whole" and each.attr == 0]
+
+    @property
     def sweep_roots(self) -> list[Node]:
         return [*(each.args[0] for each in self.reductions), *self.stores.values()]
 
@@ -81,7 +87,10 @@ class Program:
             return tuple(each for each in nodes if each.op in ops)
 
         self.grad = next((each for each in having("load") if each.attr == GRAD), None)
-        self.numbers, self.calls, self.wholes = having("number"), having("call"), having("whole")
+        self.numbers, self.calls, self.active = having("number"), having("call"), active
+        # Each call of torch with its results, and those of them that have one number per element.
+        self.torch_calls = {call: results_of(call) for call in having("torch")}
+        self.wholes = tuple(each for some in self.torch_calls.values() for each in some if each.level is Level.ELEMENT)
         self.reductions = having(*REDUCTIONS)
         # Numbers that are the same for all tensors, by name. One with an argument is the total of that over them.
         self.shared = tuple(dict.fromkeys(each.attr for each in having("shared")))
@@ -121,9 +130,9 @@ class Program:
         return new
 
     def _reading_stages(self, swept: tuple[Node, ...], known: Mapping[Node, Time]) -> Iterable[Stage]:
-        for time in sorted({known[each.args[0]] for each in swept}):
+        for time in sorted({known[each.args[-1]] for each in swept}):
             for domain in _DOMAINS:
-                if due := [each for each in swept if (known[each.args[0]], each.args[0].level) == (time, domain)]:
+                if due := [each for each in swept if (known[each.args[-1]], each.args[0].level) == (time, domain)]:
                     coefficients = self._place(_per_tensor_inputs(each.args[0] for each in due))
                     reductions = tuple(each for each in due if each.op != "whole")
                     exports = {each: each.args[0] for each in due if each.op == "whole"}

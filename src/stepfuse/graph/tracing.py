@@ -10,17 +10,21 @@ from typing import Any
 import torch
 
 from stepfuse.graph.hyperparameters import Hyperparameters
-from stepfuse.graph.nodes import Level, joined_level, walk
-from stepfuse.graph.rule import Count, PerColumn, PerGroup, PerRow, Rule, Scalar, Signed, State
+from stepfuse.graph.nodes import Level, Node, joined_level, walk
+from stepfuse.graph.rule import Count, PerColumn, PerGroup, PerRow, Rule, Scalar, Shaped, Signed, State
 from stepfuse.graph.stages import REDUCTIONS
 from stepfuse.graph.values import Operand, RuleError, Value, cast
 
 _LEVELS = {Signed: Level.ELEMENT, PerRow: Level.ROW, PerColumn: Level.COLUMN, Scalar: Level.TENSOR, Count: Level.TENSOR}
-_LEVELS[PerGroup] = Level.TENSOR
+_LEVELS |= {PerGroup: Level.TENSOR, Shaped: Level.SHAPED}
 
 
 def level_of(kind: State) -> Level:
     return next(level for base, level in _LEVELS.items() if isinstance(kind, base))
+
+
+def _origin(value: Node) -> Node:
+    return _origin(value.args[0]) if value.op == "whole" else value
 
 
 class Weight(Value):
@@ -57,6 +61,8 @@ class _StateView:
                     f"state.{name} is shared by many tensors, so it can depend only on numeric hyperparameters, "
                     "grand totals and other such state"
                 )
+        if Level.SHAPED in (level, value.node.level) and _origin(value.node) is not _origin(old.node):
+            raise RuleError(f"Shaped state takes only what ops.whole returns in its place, and state.{name} does not")
         if level is not Level.ELEMENT and joined_level([old.node, value.node]) is not level:
             raise RuleError(f"state.{name} holds one number per {level.value}, not one per {value.node.level.value}")
         self._assigned[name] = value
@@ -78,7 +84,7 @@ def trace(
         raise RuleError(f"{error}\n  at {frame.filename}:{frame.lineno}: {frame.line}") from error
     code = getattr(function, "__code__", None)
     place = f"at {code.co_filename}:{code.co_firstlineno}" if code else f"in {function!r}"
-    if not isinstance(weight, Value):
+    if not isinstance(weight, Value) or weight.node.level is Level.SHAPED:
         raise RuleError(f"a rule returns the new weight, not {weight!r}\n  {place}")
     nodes = walk(each.node for each in (weight, *assigned.values()))
     totals = [each.attr for each in nodes if each.op == "shared" and each.args]

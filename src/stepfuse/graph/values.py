@@ -149,6 +149,8 @@ def _working_dtype(nodes: list[Node]) -> torch.dtype:
 def apply(op: str, *operands: Operand) -> Value:
     """An element-wise operation. The first operand of `where` is its condition."""
     nodes = [each.node for each in operands if isinstance(each, Value)]
+    if any(each.level is Level.SHAPED for each in nodes):
+        raise RuleError("Shaped state has no element-wise operations; give it to ops.whole")
     condition = (cast(operands[0], torch.bool).node,) if op == "where" else ()
     numbers = operands[len(condition) :]
     typed = [each.node for each in numbers if isinstance(each, Value)]

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import torch
-from torch import Tensor
 
 from stepfuse.graph.nodes import Level, Node, node
 from stepfuse.graph.values import Operand, RuleError, Value, apply, as_float
@@ -68,6 +65,16 @@ def numel() -> Value:
 def rows() -> Value:
     """The size of the whole parameter's first dimension."""
     return _fact("rows")
+
+
+def height() -> Value:
+    """The size of the whole parameter's second last dimension."""
+    return _fact("whole_height")
+
+
+def width() -> Value:
+    """The size of the whole parameter's last dimension."""
+    return _fact("whole_width")
 
 
 def position() -> Value:
@@ -172,17 +179,3 @@ def row_mean(x: Value) -> Value:
 def column_mean(x: Value) -> Value:
     """The mean, over the columns of each matrix, of a value that has one number per column."""
     return _matrix_mean(x, Level.COLUMN, -1)
-
-
-def whole(function: Callable[..., Tensor], x: Value, *hyperparameters: Value) -> Value:
-    """Apply a torch function to `x` as a whole.
-
-    It gets a stack of same-shaped tensors, which it may overwrite, and the hyperparameters as the group holds
-    them. It returns a stack of that shape.
-    """
-    if x.node.level is not Level.ELEMENT or not all(
-        isinstance(each, Value) and each.node.op == "number" for each in hyperparameters
-    ):
-        raise RuleError("whole takes a function, a value that has one number per element, and hyperparameters")
-    args = (as_float(x).node, *(each.node for each in hyperparameters))
-    return Value(node("whole", args, args[0].dtype, Level.ELEMENT, function))

@@ -85,8 +85,7 @@ class Sharding(NamedTuple):
         plain = whole.full_tensor() if is_dtensor(whole) else whole
         return local(distribute_tensor(plain.detach(), self.mesh, self.placements, src_data_rank=None))
 
-    def map_whole(self, function: Callable[[Tensor], Tensor], stack: Tensor) -> Tensor:
-        """Apply `function` to a stack of whole tensors, given and returned as parts. Each rank does its share."""
+    def _stacked(self, length: int) -> Sharding:
         from torch.distributed.tensor import Shard
 
         def one_further(placement: Any) -> Any:
@@ -94,8 +93,26 @@ class Sharding(NamedTuple):
                 return type(placement)(placement.dim + 1, split_factor=placement.split_factor)
             return Shard(placement.dim + 1) if placement.is_shard() else placement
 
-        shape = (len(stack), *self.shape)
-        parts = Sharding(self.mesh, tuple(map(one_further, self.placements)), shape)
-        shares = Sharding(self.mesh, (Shard(0),) * self.mesh.ndim, shape)
-        mine = shares.part_of(parts.wrap(stack.to(self.mesh.device_type)))
-        return parts.part_of(shares.wrap(function(mine).contiguous())).to(stack.device)
+        return Sharding(self.mesh, tuple(map(one_further, self.placements)), (length, *self.shape))
+
+    def map_whole(
+        self, function: Callable[..., Sequence[Tensor | None]], stacks: Sequence[Tensor], are_parts: Sequence[bool]
+    ) -> Sequence[Tensor | None]:
+        """Apply `function` to stacks of whole tensors. Each rank does its share.
+
+        Stacks are given and returned as this rank's parts, or else in full. A result of None stands for its argument.
+        """
+        from torch.distributed.tensor import Shard
+
+        pairs = zip(stacks, are_parts, strict=True)
+        given = [self._stacked(len(each)) if is_part else self.replicated(tuple(each.shape)) for each, is_part in pairs]
+        shares = [each._replace(placements=(Shard(0),) * self.mesh.ndim) for each in given]
+        mine = [
+            share.part_of(own.wrap(stack.to(self.mesh.device_type)))
+            for stack, own, share in zip(stacks, given, shares, strict=True)
+        ]
+        # Ranks may differ in what they leave unchanged, and must all make the same collectives.
+        return [
+            own.part_of(share.wrap((old if new is None else new).contiguous())).to(stacks[0].device).contiguous()
+            for old, new, own, share in zip(mine, function(*mine), given, shares, strict=True)
+        ]

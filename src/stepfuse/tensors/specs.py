@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from stepfuse.graph.nodes import Level, Node, level_shape
+from stepfuse.graph.rule import Shaped
 from stepfuse.storage.formats import Blocks
 from stepfuse.tensors.memory import prefer_huge_pages
-from stepfuse.tensors.meta import TensorMeta, contiguous_strides, meta_of
+from stepfuse.tensors.meta import Refusal, TensorMeta, contiguous_strides, meta_of
 from stepfuse.tensors.shards import Sharding, local
 from stepfuse.update.update import Entry, Update
 
@@ -84,6 +85,18 @@ class StateSpec:
         if stored.level is Level.ELEMENT:
             dtype = stored.dtype.to_complex() if param.dtype.is_complex else stored.dtype
             return TensorSpec(stored.attr, dtype, param.device, param.shape, self._strides, sharding)
-        shape = torch.Size(level_shape(stored.level, param.shape))
-        sharding = sharding.reshaped(level_shape(stored.level, sharding.shape)) if sharding else None
+        if stored.level is Level.SHAPED:
+            shape = self._declared_shape(stored.attr, torch.Size(sharding.shape) if sharding else param.shape)
+            sharding = sharding.replicated(tuple(shape)) if sharding else None
+        else:
+            shape = torch.Size(level_shape(stored.level, param.shape))
+            sharding = sharding.reshaped(level_shape(stored.level, sharding.shape)) if sharding else None
         return TensorSpec(stored.attr, stored.dtype, param.device, shape, contiguous_strides(shape), sharding)
+
+    def _declared_shape(self, name: str, whole: torch.Size) -> torch.Size:
+        entry = self.entries[name]
+        assert isinstance(entry.kind, Shaped)
+        try:
+            return torch.empty(entry.kind.shape(whole, *entry.shaping), device="meta").shape
+        except Exception as error:
+            raise Refusal(f"state {name!r} has no shape for a parameter of shape {tuple(whole)}: {error}") from error

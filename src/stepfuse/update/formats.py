@@ -10,7 +10,7 @@ from torch import float64, int32
 
 from stepfuse.graph.hyperparameters import Kind
 from stepfuse.graph.nodes import COUNT_LIMIT, PARAM, Level, Node, node
-from stepfuse.graph.rule import STARTED, Count, FromWeight, PerGroup, Rule, Signed, State
+from stepfuse.graph.rule import STARTED, Count, FromWeight, PerGroup, Rule, Shaped, Signed, State
 from stepfuse.graph.tracing import level_of
 from stepfuse.graph.values import Value, bitcast, cast
 from stepfuse.graph.vocabulary import where
@@ -47,6 +47,8 @@ class Formats:
 
     def _format_of(self, name: str, kind: State) -> Plain:
         hp, variant, level = self._hp, self._variant, level_of(kind)
+        if level is Level.SHAPED:
+            return Plain(name, working_dtype(variant.weight_dtype), level)
         if level is Level.TENSOR:
             dtype = variant.scalar_dtype
         elif not isinstance(kind, Signed) or (getattr(hp, kind.exact) if isinstance(kind.exact, str) else kind.exact):
@@ -65,7 +67,9 @@ class Formats:
             return Value(node("number", (), float64, Level.TENSOR, (name, None)))
         if isinstance(kind.initial, str) and not self._borrows_state:
             self._rule.check_initial(name, self._choices)
-        stored = self.entries.setdefault(name, Entry(self._format_of(name, kind), kind, kind.optional, True)).format
+        shaping = tuple(getattr(self._hp, key) for key in kind.hyperparameters) if isinstance(kind, Shaped) else ()
+        entry = Entry(self._format_of(name, kind), kind, kind.optional, True, shaping=shaping)
+        stored = self.entries.setdefault(name, entry).format
         value = cast(stored.decode(), float64 if stored.level is Level.TENSOR else self._grad.node.dtype)
         if isinstance(kind, Count):
             return value + 1 if self._is_step else value

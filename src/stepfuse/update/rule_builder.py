@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 from functools import cache
+from numbers import Real
 from typing import Any
 
 import torch
 
-from stepfuse.graph.hyperparameters import Hyperparameters, Kind, describe
+from stepfuse.graph.hyperparameters import Fixed, Hyperparameters, Kind, describe
 from stepfuse.graph.nodes import GRAD, Level, Node, walk
-from stepfuse.graph.rule import STARTED, Count, FromWeight, Rule, Signed
+from stepfuse.graph.rule import STARTED, Count, FromWeight, Rule, Shaped, Signed
 from stepfuse.graph.stages import REDUCTIONS, Program, program
 from stepfuse.graph.tracing import Weight, level_of, trace
 from stepfuse.graph.values import RuleError, Value, cast
@@ -38,6 +39,7 @@ class RuleBuilder(UpdateBuilder):
         scalars = (name for name, kind in rule.state.items() if level_of(kind) is Level.TENSOR)
         self.scalar_keys = (*(name for name in scalars if name not in rule.group_state), ROUNDING_STEP)
         starts = (name + STARTED for name, kind in rule.state.items() if isinstance(kind, FromWeight))
+        self._fixed = {key for kind in rule.state.values() if isinstance(kind, Shaped) for key in kind.hyperparameters}
         self._added_keys = {*_ADDED_KEYS, *starts}
 
     def describe(self, key: str, value: Any) -> Hashable:
@@ -45,6 +47,10 @@ class RuleBuilder(UpdateBuilder):
             if type(value) is not float and describe(value) not in _NUMBERS:
                 raise ValueError(f"{key} is state that a group holds, and must be a number, not {value!r}")
             return Kind.TINY
+        if key in self._fixed:
+            if not isinstance(value, Real | str | None):
+                raise ValueError(f"{key} decides the shape of state, and must be a number or a string, not {value!r}")
+            return Fixed(value)
         if key not in COMMON:
             return describe(value)
         check_options({key: value})

@@ -51,6 +51,8 @@ class Entry(NamedTuple):
     is_declared: bool = False
     # For a count that only tells whether other entries have been used: their names.
     dates: tuple[str, ...] = ()
+    # For shaped state, the values of the hyperparameters that its shape depends on.
+    shaping: tuple[Hashable, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)

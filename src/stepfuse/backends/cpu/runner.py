@@ -122,6 +122,8 @@ class CpuRunner(TableRunner):
                 start = 8 * (len(program.shared) + group * len(program.numbers))
                 self._pack_numbers(self._numbers, start, *read_numbers(settings[group], program.numbers))
             self._packed = settings if type(settings) is tuple else None
+        if self.torch_work:
+            self.torch_work.bind(operands)
         if program.calls:
             for call, results in zip(program.calls, call_results(program, self.members, operands), strict=True):
                 self._work[program.places[call] :: len(program.places)] = array("d", results)

@@ -12,13 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepfuse.backends.eager.operands import apply_wholes, as_real, check_counts, line_sum, split_like
+from stepfuse.backends.eager.operands import as_real, check_counts, line_sum, split_like
 from stepfuse.backends.eager.prologue import Scalar, inputs_of, read
 from stepfuse.backends.eager.reductions import IDENTITY, combined, reduce_on_device, reduce_on_host
 from stepfuse.backends.eager.sweeps import Sweep, host_scalar, stage_code, sweep_for
 from stepfuse.backends.eager.waves import Packer, Wave, run_on_lists, waves_of
 from stepfuse.backends.host_calls import call_results, read_scalars
 from stepfuse.backends.runner import Member, Number, Operands, Runner
+from stepfuse.backends.whole import TorchWork
 from stepfuse.graph.hyperparameters import read_numbers
 from stepfuse.graph.nodes import Level, Node
 from stepfuse.graph.stages import Program
@@ -73,6 +74,7 @@ class MultiTensorRunner(Runner):
         for fact in (each for each in inputs if each.op == "fact"):
             self._keep(fact, [float(member.fact(fact.attr)) for member in members])
         self._tensors: dict[Node, Any] = {}  # of slots and scratch
+        self.torch_work = TorchWork(program, members, device) if program.wholes else None
         self._sums: dict[Node, list[Any]] = {}
         self._settings: Sequence[Mapping[str, Any]] = ()
 
@@ -93,6 +95,8 @@ class MultiTensorRunner(Runner):
         tensors = self._tensors = {slot: flat[span] for slot, span in self._spans}
         for slot in program.counts:
             check_counts(read_scalars(tensors[slot]))
+        if self.torch_work:
+            self.torch_work.bind(operands)
         if program.calls:
             for call, results in zip(program.calls, call_results(program, self.members, operands), strict=True):
                 self._keep(call, results)
@@ -118,6 +122,11 @@ class MultiTensorRunner(Runner):
                 self._run_group(index, members, [*numbers, *common, *own])
             for value in made:
                 self._finish(value)
+            if self.torch_work:
+                for call in stage.torch_calls:
+                    self.torch_work.apply_to_lists(call, self._tensors, shared)
+        if self.torch_work and program.writing.start in stages:
+            self.torch_work.store()
 
     def _run_group(self, index: int, members: Sequence[int], inputs: list[Scalar]) -> None:
         code = stage_code(self.program, index, tuple(map(type, inputs)))
@@ -175,9 +184,7 @@ class MultiTensorRunner(Runner):
                 sums[at] = combined(op, sums[at], each) if isinstance(each, float) else each
 
     def _finish(self, value: Node) -> None:
-        if value.op == "whole":
-            apply_wholes(value, self._tensors[value], self.members, self._settings)
-        elif value.level is Level.TENSOR and self._on_host:
+        if value.level is Level.TENSOR and self._on_host:
             self._keep(value, self._sums[value])
         elif value.level is Level.TENSOR:
             of_empty = partial(torch.full, (), dtype=value.args[0].dtype, device=self.device)
@@ -208,6 +215,8 @@ class MultiTensorRunner(Runner):
 
     def release(self) -> None:
         self._tensors, self._settings = {}, ()
+        if self.torch_work:
+            self.torch_work.release()
         while self._sums:
             self._keep(self._sums.popitem()[0], math.nan)
 

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from stepfuse.backends.runner import COUNT_LIMIT, CountsFull, Member
-from stepfuse.backends.whole import apply_whole, stackable
+from stepfuse.backends.runner import COUNT_LIMIT, CountsFull
 from stepfuse.graph.nodes import Level, Node
 
 _TRACERS = tuple(getattr(torch._C._TorchDispatchModeKey, name) for name in ("PROXY", "FAKE", "FUNCTIONAL"))
@@ -44,16 +42,3 @@ def line_sum(reduction: Node, x: Tensor) -> Tensor:
 def split_like(flat: Tensor, models: Sequence[Tensor]) -> list[Tensor]:
     parts = flat.to(models[0]).split([each.numel() for each in models])
     return [part.view(model.shape) for part, model in zip(parts, models, strict=True)]
-
-
-def apply_wholes(
-    value: Node, tensors: list[Tensor], members: Sequence[Member], settings: Sequence[Mapping[str, Any]]
-) -> list[Tensor]:
-    """Replace each member's argument of a `whole` node with its result."""
-    for alike in stackable(members):
-        first, model = members[alike[0]], tensors[alike[0]]
-        stack = torch.stack([tensors[at] for at in alike])
-        results = apply_whole(value, stack, first, settings).view(len(alike), *model.shape)
-        for at, result in zip(alike, results.unbind(), strict=True):
-            tensors[at] = result
-    return tensors

@@ -10,19 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepfuse.backends.eager.operands import (
-    apply_wholes,
-    as_real,
-    check_counts,
-    is_tracing,
-    line_sum,
-    offsets_like,
-    split_like,
-)
+from stepfuse.backends.eager.operands import as_real, check_counts, is_tracing, line_sum, offsets_like, split_like
 from stepfuse.backends.eager.sparse import summed_rows
 from stepfuse.backends.host_calls import call_results
 from stepfuse.backends.interpreter import evaluate, from_blocks, to_blocks
 from stepfuse.backends.runner import Member, Number, Operands, Runner
+from stepfuse.backends.whole import TorchWork, needs_of
 from stepfuse.graph.hyperparameters import read_number
 from stepfuse.graph.nodes import Level, Node, walk
 from stepfuse.graph.stages import Program, Stage, is_prologue_input, is_sweep_input
@@ -128,7 +121,7 @@ class TensorwiseRunner(Runner):
     def __init__(self, program: Program, members: Sequence[Member], device: torch.device) -> None:
         super().__init__(program, members, device)
         self._parts: list[_Part] = []
-        self._settings: Sequence[Mapping[str, Any]] = ()
+        self.torch_work = TorchWork(program, members, device) if program.wholes else None
 
     def source(self) -> str:
         roots = (each for stage in self.program.stages for each in (*stage.sweep_roots, *stage.scalar_stores.values()))
@@ -140,7 +133,7 @@ class TensorwiseRunner(Runner):
 
     def bind(self, operands: Operands) -> None:
         program, count, tracing = self.program, len(self.members), is_tracing()
-        self._settings, self._parts = operands.settings, []
+        self._parts = []
         for at, member in enumerate(self.members):
             slots = dict(zip(program.slots, map(as_real, operands.tensors[at::count]), strict=True))
             self._parts.append(part := _Part(member, slots, operands.settings[member.group]))
@@ -149,6 +142,10 @@ class TensorwiseRunner(Runner):
             for slot in () if tracing else program.counts:
                 # vmap hides the values of a batch, and a count is the same throughout it.
                 check_counts(torch.func.debug_unwrap(slots[slot]).flatten().tolist())
+        if self.torch_work:
+            if tracing and (needs_of(program).computed or needs_of(program).verdict):
+                raise ValueError("this rule decides in Python what each step does, which a tracer cannot record")
+            self.torch_work.bind(operands)
         if program.calls:
             if tracing:
                 raise ValueError(f"{program.calls[0].attr} is a Python function, which a tracer cannot record")
@@ -159,12 +156,14 @@ class TensorwiseRunner(Runner):
         for stage in self.program.stages[stages.start : stages.stop]:
             for part in self._parts:
                 part.run(stage, shared)
-            for value in stage.stores:
-                if value.op == "whole":
-                    arguments = [part.values.pop(value) for part in self._parts]
-                    results = apply_wholes(value, arguments, self.members, self._settings)
-                    for part, result in zip(self._parts, results, strict=True):
-                        part.values[value] = result
+            if self.torch_work and stage.torch_calls:
+                lists = {each: [part.values.pop(each) for part in self._parts] for each in stage.stores}
+                for call in stage.torch_calls:
+                    self.torch_work.apply_to_lists(call, lists, shared)
+                for at, part in enumerate(self._parts):
+                    part.values |= {value: results[at] for value, results in lists.items()}
+        if self.torch_work and self.program.writing.start in stages:
+            self.torch_work.store()
 
     def reduced(self, reduction: Node) -> Tensor:
         return torch.cat([part.values[reduction].flatten() for part in self._parts])
@@ -178,4 +177,6 @@ class TensorwiseRunner(Runner):
             part.values[reduction] = each
 
     def release(self) -> None:
-        self._settings, self._parts = (), []
+        self._parts = []
+        if self.torch_work:
+            self.torch_work.release()

@@ -153,6 +153,8 @@ class GpuRunner(TableRunner):
         self._addresses[: len(program.slots)] = np.asarray(operands.addresses).reshape(-1, len(self.members))
         numbers = (each for group in self._groups for each in read_numbers(self.settings[group], program.numbers))
         self._numbers.flat[:] = self._encode(numbers)
+        if self.torch_work:
+            self.torch_work.bind(operands)
         if program.calls:
             for call, results in zip(program.calls, call_results(program, self.members, operands), strict=True):
                 self._records[:-1, program.places[call]] = results
