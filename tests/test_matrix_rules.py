@@ -34,11 +34,12 @@ def test_muon_in_its_native_precision_is_as_accurate_as_torchs(shape, falloff, n
     assert errors[0] <= 2 * errors[1] + 2**-6 * twins.wide_params[0].norm()
 
 
-def test_muon_stays_bounded_on_any_spectrum(native_products):
+@pytest.mark.parametrize("coefficients", [(3.4445, -4.775, 2.0315), "polar_express"])
+def test_muon_stays_bounded_on_any_spectrum(coefficients, native_products):
     params = [torch.nn.Parameter(torch.zeros(24, 96)) for _ in range(300)]
     bases = [torch.linalg.svd(grad, full_matrices=False) for grad in random_grads(params)]
     grads = [u * torch.rand(24) ** (20 * torch.rand(())) @ v for u, _, v in bases]
-    step(stepfuse.Muon(params, lr=1.0), grads)
+    step(stepfuse.Muon(params, lr=1.0, ns_coefficients=coefficients), grads)
     assert torch.linalg.matrix_norm(torch.stack(params), 2).max() < 1.3  # the exact iteration reaches 1.2
 
 
@@ -117,3 +118,77 @@ def test_a_muon_step_that_fails_changes_nothing():
     optimizer.param_groups[1]["ns_coefficients"] = (1.0, 2.0)
     with refused(optimizer, ValueError, "ns_coefficients"):
         step(optimizer)
+
+
+@pytest.mark.parametrize("stacked", [False, True])
+def test_the_matrices_of_a_muon_tensor(stacked, device):
+    params = make_params([(3, 20, 6), (3, 20, 6), (2, 2, 5, 7), (6, 4)], device=device)
+    twins = Twins(BY_NAME["Muon"], params, {"lr": 0.1, "stacked": stacked})
+    twins.step(steps=2)
+    twins.check()
+
+
+def test_muon_does_not_guess_what_three_dimensions_are():
+    params = make_params([(2, 3, 4)])
+    with pytest.raises(ValueError, match=r"parameter 'experts': .*\(2, 3, 4\).*stacked=True or stacked=False"):
+        stepfuse.Muon([("experts", params[0])])
+    optimizer = stepfuse.Muon([{"params": params, "stacked": True}])
+    del optimizer.param_groups[0]["stacked"]
+    with refused(optimizer, ValueError, "stacked"):
+        step(optimizer)
+
+
+POLAR_EXPRESS = [
+    (8.287212, -23.595887, 17.300387),
+    (4.107059, -2.947850, 0.544843),
+    (3.948691, -2.908902, 0.551819),
+    (3.318420, -2.488488, 0.510049),
+    (2.300652, -1.668904, 0.418807),
+]
+
+
+@pytest.mark.parametrize("by_name", [False, True])
+def test_coefficients_for_each_iteration(by_name):
+    table = [(a / 1.02, b / 1.02**3, c / 1.02**5) for a, b, c in POLAR_EXPRESS]
+    params = make_params([(6, 20), (20, 6), (7, 7)], torch.float64)
+    twins = Twins(BY_NAME["Muon"], params, {"lr": 0.1, "ns_coefficients": table})
+    if by_name:
+        twins.ours.param_groups[0]["ns_coefficients"] = "polar_express"
+    twins.step()
+    twins.ours.load_state_dict(through_file(twins.ours.state_dict()))
+    twins.step()
+    twins.check()
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"ns_coefficients": "typo"}, "polar_express"),
+        ({"ns_coefficients": 1.0}, "ns_coefficients"),
+        ({"ns_coefficients": [(1, 2, 3), (1, 2)]}, "ns_coefficients"),
+        ({"ns_coefficients": POLAR_EXPRESS[:3]}, "ns_steps must be 3"),
+        ({"stacked": "yes"}, "stacked"),
+    ],
+)
+def test_muon_refuses_bad_settings(settings, named):
+    with pytest.raises(ValueError, match=named):
+        stepfuse.Muon(make_params([(2, 2)]), **settings)
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        lambda optimizer: torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=10),
+        lambda optimizer: torch.optim.lr_scheduler.CyclicLR(optimizer, 0.01, 0.1, step_size_up=2),
+    ],
+)
+def test_a_cycled_momentum_reaches_muons_adamw_groups(schedule):
+    params = make_params([(7,)])
+    ours = stepfuse.Muon([{"params": params, "use_muon": False}])
+    theirs = torch.optim.AdamW(clones(params), weight_decay=0.1)
+    schedulers = schedule(ours), schedule(theirs)
+    for _ in range(6):
+        step(theirs, step(ours))
+        for scheduler in schedulers:
+            scheduler.step()
+    torch.testing.assert_close(params, theirs.param_groups[0]["params"])

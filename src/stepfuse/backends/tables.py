@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from itertools import accumulate, chain
 from operator import is_not
 from typing import Any
@@ -41,7 +42,7 @@ class TableRunner(Runner):
         for value in self.program.scratch:
             if value.level is not Level.ELEMENT:
                 *starts, length = accumulate((each.geometry.count(value.level) for each in self.members), initial=0)
-                with torch.inference_mode(False):
+                with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
                     flat = self.line_sums[value] = torch.empty(length, dtype=value.dtype, device=self.device)
                 self.point_scratch(value, [flat.data_ptr() + start * value.dtype.itemsize for start in starts])
 

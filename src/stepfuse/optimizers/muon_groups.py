@@ -35,7 +35,7 @@ def _heads(model: nn.Module) -> list[nn.Module]:
     """Those that are named as such, classifiers, and else the last linear layer that is not part of a backbone."""
     known: list[Any] = list(filter(_is_from_transformers, model.modules()))
     backbones = (each for each in known if each.base_model is each and _named_head(each) is None)
-    inner = {layer for each in backbones for name, layer in each.named_modules() if "classifier" not in name}
+    inner = {layer for each in backbones for name, layer in each.named_modules() if not name.startswith("classifier")}
     heads = [head for head in map(_named_head, (model, *known)) if head is not None]
     for each in known:
         layers = (layer for layer in each.modules() if isinstance(layer, _LAYERS) and layer not in inner)

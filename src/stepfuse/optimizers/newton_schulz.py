@@ -67,18 +67,23 @@ def _iterate(x: Tensor, first: Triple, second: Triple | None = None) -> Tensor:
 def schedule(coefficients: Coefficients, steps: int) -> list[Triple]:
     """A triple for each iteration."""
     table: Any = _NAMED.get(coefficients, ()) if isinstance(coefficients, str) else coefficients
-    rows = list(table) if len(table) and _is_triple(table[0]) else [table]
+    is_table = _length(table) and _length(table[0]) > 1
+    rows = list(table) if is_table else [table]
     expected = f"three numbers, such a triple for each iteration, or one of {list(_NAMED)}"
     check("ns_coefficients", coefficients, all(map(_is_triple, rows)), expected)
     check("ns_steps", steps, steps in range(_MOST_ITERATIONS + 1), f"a whole number up to {_MOST_ITERATIONS}")
-    if len(rows) > 1:
+    if is_table:
         check("ns_steps", steps, steps == len(rows), f"{len(rows)}, the number of triples in ns_coefficients")
-    return [(float(a), float(b), float(c)) for a, b, c in rows] * (int(steps) if len(rows) == 1 else 1)
+    return [(float(a), float(b), float(c)) for a, b, c in rows] * (1 if is_table else int(steps))
+
+
+def _length(value: Any) -> int:
+    """Zero for a number."""
+    return len(value) if hasattr(value, "__getitem__") and getattr(value, "ndim", 1) else 0
 
 
 def _is_triple(row: Any) -> bool:
-    has_length = hasattr(row, "__len__") and getattr(row, "ndim", 1) == 1
-    return has_length and len(row) == 3 and all(hasattr(each, "__float__") for each in row)
+    return _length(row) == 3 and all(hasattr(each, "__float__") for each in row)
 
 
 def orthogonalize(stack: Tensor, coefficients: Coefficients, steps: int, eps: float, stacked: bool | None) -> Tensor:

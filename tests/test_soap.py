@@ -1,0 +1,148 @@
+"""What is particular to SOAP, and the shaped state that it is written with."""
+
+import math
+
+import pytest
+import pytorch_optimizer
+import torch
+
+import stepfuse
+from stepfuse import ops
+
+from catalogue import BY_NAME
+from harness import (
+    Twins,
+    assert_identical,
+    assert_near,
+    clones,
+    make_params,
+    random_grads,
+    refused,
+    snapshot,
+    step,
+    step_all,
+)
+
+SOAP = BY_NAME["SOAP"]
+
+
+def test_it_moves_as_pytorch_optimizers():
+    params = make_params([(12, 12), (12, 12), (6, 5, 3, 3), (9,)], torch.float64)
+    starts, theirs = clones(params), clones(params)
+    step_all(*(cls(each) for cls, each in ((stepfuse.SOAP, params), (pytorch_optimizer.SOAP, theirs))), steps=25)
+    for ours, other, start in zip(params, theirs, starts, strict=True):
+        assert_near(ours - start, other - start, 1e-4)  # its QR is in float32
+
+
+def test_tensors_at_different_steps_and_sides_over_the_limit(device):
+    params = make_params([(6, 6)] * 3 + [(4, 30), (30, 4), (4, 30, 5), (30, 30), (1, 30)], torch.float64, device)
+    twins = Twins(SOAP, params, {"precondition_frequency": 2, "max_precond_dim": 6, "lr": 0.1})
+    for missing in (0, 1, 1, None, 3, None):
+        twins.step([None if at == missing else grad for at, grad in enumerate(random_grads(params))])
+    twins.check(1e-9)
+    assert [twins.ours.state[param]["bases"].numel() for param in params[2:]] == [72, 16, 16, 41, 0, 0]
+
+
+def test_a_rotated_vector_moves_as_a_column_does():
+    vector, column = (torch.nn.Parameter(torch.zeros(shape)) for shape in ((5,), (5, 1)))
+    optimizer = stepfuse.SOAP([vector, column], precondition_1d=True, precondition_frequency=2)
+    for grad in torch.randn(6, 5):
+        step(optimizer, [grad, grad[:, None].clone()])
+    assert vector.all()
+    assert_identical(vector, column[:, 0])
+
+
+@pytest.mark.parametrize("scale", [0.0, 1e-30, 1e-20, 1.0, 1e17])
+def test_gradients_of_low_rank_and_any_size_give_finite_steps(scale):
+    params = make_params([(8, 40), (40, 8), (4, 3, 2, 2)])
+    optimizer = stepfuse.SOAP(params, precondition_frequency=2)
+    for turn in range(8):
+        step(optimizer, [torch.full_like(param, scale * (turn % 3)) for param in params])
+    weights, states = snapshot(optimizer)
+    assert all(each.isfinite().all() for each in (*weights, *(v for state in states.values() for v in state.values())))
+    basis = states[0]["bases"][64:].view(40, 40)
+    assert_near(basis.T @ basis, torch.eye(40), 1e-5)
+
+
+def test_a_nan_spreads_as_in_adam_without_an_error():
+    params = make_params([(4, 4), (4, 4)])
+    optimizer = stepfuse.SOAP(params, precondition_frequency=1)
+    for _ in range(3):
+        step(optimizer, [torch.full((4, 4), math.nan), torch.randn(4, 4)])
+    assert params[0].isnan().all()
+    assert params[1].isfinite().all()
+
+
+@pytest.mark.parametrize(
+    "settings", [{"shampoo_beta": 1}, {"precondition_frequency": 0}, {"max_precond_dim": 2.5}, {"differentiable": True}]
+)
+def test_bad_settings_are_refused_by_name(settings):
+    with pytest.raises(ValueError, match=next(iter(settings))):
+        stepfuse.SOAP(make_params(), **settings)
+
+
+def test_another_limit_does_not_fit_the_state():
+    optimizer = stepfuse.SOAP(make_params([(4, 6)]))
+    step(optimizer)
+    optimizer.param_groups[0]["max_precond_dim"] = 5
+    with refused(optimizer, ValueError, r"parameter 0 .*'grams' has shape \(52,\), but needs \(16,\)"):
+        step(optimizer)
+
+
+def optimizer_of(update, params, **defaults):
+    rule = ops.rule(step=ops.Count(), sums=ops.Shaped(lambda shape, rank: (rank, shape[1])))(update)
+    return type("Custom", (stepfuse.Optimizer,), {"rule": rule})(params, {"rank": 2, **defaults})
+
+
+def adding_rows(function):
+    def update(p, g, state, hp):
+        u, state.sums = ops.whole(function, g, state.sums, hp.rank, state.step)
+        return p - u
+
+    return update
+
+
+def test_shaped_state_is_stored_only_by_a_step_that_happens(device):
+    calls = []
+
+    def add_rows(g, sums, rank, count):
+        sums += g[:, :rank]
+        calls.append((len(g), rank, count))
+        if g.max() > 100:
+            raise OverflowError("too large")
+        return g, sums
+
+    params = make_params([(3, 4), (3, 4), (5, 4)], device=device)
+    optimizer = optimizer_of(adding_rows(add_rows), params, max_grad_norm=1e6)
+    grads = step(optimizer)
+    assert calls == [(2, 2, 1), (1, 2, 1)]
+    assert_identical([optimizer.state[param]["sums"] for param in params], [grad[:2] for grad in grads])
+    before = snapshot(optimizer)
+    step(optimizer, [grad * math.inf for grad in grads])
+    assert len(calls) == 2
+    assert_identical(snapshot(optimizer), before)
+    with refused(optimizer, OverflowError, "too large"):
+        step(optimizer, [*grads[:2], grads[2] + 200])
+
+
+@pytest.mark.parametrize(
+    ("update", "error", "match"),
+    [
+        (lambda p, g, state, hp: p - state.sums * g, ops.RuleError, "give it to ops.whole"),
+        (lambda p, g, state, hp: setattr(state, "sums", g), ops.RuleError, "what ops.whole returns"),
+        (lambda p, g, state, hp: ops.whole(torch.neg, state.sums), ops.RuleError, "one number per element"),
+        (lambda p, g, state, hp: ops.whole(torch.mul, g, ops.norm(g)), ops.RuleError, "only constants"),
+        (adding_rows(lambda g, sums, *_: g), ValueError, "must return 2 results"),
+        (adding_rows(lambda g, sums, *_: (g, g)), ValueError, r"keep the shape \(1, 2, 4\)"),
+    ],
+)
+def test_mistakes_with_shaped_state(update, error, match):
+    optimizer = optimizer_of(update, make_params([(3, 4)]))
+    with refused(optimizer, error, match):
+        step(optimizer)
+
+
+def test_a_parameter_for_which_state_has_no_shape_is_named():
+    optimizer = optimizer_of(adding_rows(None), make_params([(3, 4), (3,)]))
+    with refused(optimizer, ValueError, r"parameter 1 of group 0: state 'sums' has no shape for .*\(3,\)"):
+        step(optimizer)
