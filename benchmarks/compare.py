@@ -6,6 +6,7 @@ from functools import partial
 
 import torch
 from modern import against_heavyball, modern
+from soap_races import soap
 from torch.optim import _functional as torch_functional
 
 import stepfuse
@@ -14,8 +15,6 @@ from stepfuse.bench.command import main
 from stepfuse.bench.harness import OURS, Race, dense_gradients
 from stepfuse.bench.models import MODELS
 from stepfuse.bench.races import RULES, USUAL_MODELS, contenders, rule_race, stepping, torch_modes
-
-from soap_races import soap
 
 ADAM = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8}
 

@@ -82,6 +82,18 @@ def fsdp():
     )
 
 
+def soap_and_stacked_muon():
+    """Three matrices of a shape are more than two ranks share evenly, and one is too few."""
+    shapes = [(6, 6)] * 3 + [(5, 4, 3), (1, 1)]
+    for cls, settings in ((stepfuse.SOAP, {"precondition_frequency": 2}), (stepfuse.Muon, {"stacked": True})):
+        plain = make_params(shapes, torch.float64)
+        single, sharded = (cls(each, **settings) for each in (plain, sharded_params(plain)))
+        for _ in range(5):
+            step_sharded(sharded, step(single))
+            sharded.load_state_dict(sharded.state_dict())
+        torch.testing.assert_close(whole(snapshot(sharded)), snapshot(single))
+
+
 def modes_and_totals_among_ranks():
     """ZeRO divides the tensors, and FSDP each of them."""
     for name in ("Prodigy", "AdamWScheduleFree"):

@@ -23,7 +23,7 @@ from harness import (
 )
 
 BOTH = {"caution": True, "cautious_decay": True}
-DECOUPLED = ("AdamW", "SparseAdam", "Lion", "Adafactor", "Muon", "AdEMAMix", "CAME")
+DECOUPLED = ("AdamW", "SparseAdam", "Lion", "Adafactor", "Muon", "AdEMAMix", "CAME", "SOAP")
 
 
 def decay_of(case, optimizer):

@@ -26,6 +26,7 @@ def test_sharded_parameters(tmp_path):
         "gradients_that_differ_by_rank",
         "collectives_and_skips",
         "muon_shares_the_work",
+        "soap_and_stacked_muon",
         "clip_grad_norm",
         "step_in_backward",
     )

@@ -9,7 +9,7 @@ from stepfuse.backends.gpu import runner
 from stepfuse.backends.gpu.launcher import Kernel
 from stepfuse.backends.gpu.runner import GpuRunner
 
-from catalogue import BY_NAME, every_case, only
+from catalogue import BY_NAME, CASES, only, over
 from harness import (
     SHAPES,
     Twins,
@@ -28,6 +28,8 @@ from harness import (
 on_gpu_back_ends = pytest.mark.parametrize(
     "backend", [pytest.param(name, marks=getattr(pytest.mark, name)) for name in ("triton", "gpu")]
 )
+
+never_waiting = over([case for case in CASES if case.name != "SOAP"])  # it reads its counts
 
 
 @pytest.mark.triton
@@ -132,7 +134,7 @@ def test_aligned_and_unaligned_tensors_agree(options, backend, use_backend):
 
 
 @pytest.mark.gpu
-@every_case
+@never_waiting
 def test_a_dense_step_never_waits(case):
     params = make_params(case.shapes(SHAPES), device="cuda")
     optimizer = case.make(params, lr=torch.tensor(0.01, device="cuda"), max_grad_norm=1.0, ema_decay=0.9)
@@ -146,7 +148,7 @@ def test_a_dense_step_never_waits(case):
 
 
 @pytest.mark.gpu
-@every_case
+@never_waiting
 @pytest.mark.parametrize("after_a_load", [False, True])
 def test_graph_capture(case, after_a_load):
     params, rate = make_params(case.shapes(SHAPES), device="cuda"), torch.tensor(0.01, device="cuda")

@@ -69,7 +69,7 @@ def test_one_optimizer_for_a_whole_model(device):
     ]
     copies = [clones(group["params"]) for group in groups]
     parts = [
-        stepfuse.Muon(copies[0], lr=0.02),
+        stepfuse.Muon(copies[0], lr=0.02, stacked=False),
         *(
             torch.optim.AdamW(each, 3e-3, (0.8, 0.9), weight_decay=decay)
             for each, decay in zip(copies[1:], (0.1, 0), strict=True)

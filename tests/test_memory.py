@@ -31,7 +31,7 @@ def test_any_layout_gives_the_plain_result(case, device):
     misaligned = torch.randn(65, device=device)[1:].view(2, 32)
     params = [
         torch.nn.Parameter(each)
-        for each in (buffer[:, :4], buffer[:, 4:8], conv, misaligned, torch.randn(5, 3, device=device).t())
+        for each in (buffer[:, :4], buffer[:, 4:8], conv, misaligned, torch.randn(6, 3, device=device).t())
     ]
     twins = Twins(case, params)
     twins.step()
@@ -238,7 +238,7 @@ def test_a_dense_step_allocates_nothing_in_proportion(case):
     with torch.profiler.profile(profile_memory=True) as profile:
         optimizer.step()
     allocated = sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
-    assert allocated == 0 or case.name == "Muon"
+    assert allocated == 0 or case.name in ("Muon", "SOAP")
     assert any(event.name == f"Optimizer.step#{case.name}.step" for event in profile.events())
 
 

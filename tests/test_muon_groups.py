@@ -13,7 +13,8 @@ from harness import ROOT, assert_identical, clones, params_of, step, through_fil
 
 TEXT = dict(hidden_size=16, intermediate_size=24, num_hidden_layers=1, num_attention_heads=2, vocab_size=40)
 EXPERTS = TEXT | dict(num_key_value_heads=2, num_local_experts=2, num_experts_per_tok=1)
-# For each: its configuration, then patterns for the tensors of several dimensions that get AdamW with and without decay.
+# A configuration, then patterns for the tensors of several dimensions that get AdamW with and without decay.
+# At this width, Mamba's dt_proj has one column.
 ARCHITECTURES = {
     "LlamaModel": (TEXT, "embed_tokens", None),
     "LlamaForCausalLM": (TEXT, "embed_tokens|lm_head", None),
@@ -22,8 +23,8 @@ ARCHITECTURES = {
     "MixtralForCausalLM": (EXPERTS, "embed_tokens|lm_head", None),
     "GptOssModel": (EXPERTS, "embed_tokens", "proj_bias"),
     "SwitchTransformersModel": ({}, "shared|relative_attention_bias", None),
-    "MambaForCausalLM": (TEXT, "embeddings|conv1d", "A_log"),
-    "JambaModel": (EXPERTS | dict(num_hidden_layers=2), "embed_tokens|conv1d", "A_log"),
+    "MambaForCausalLM": (TEXT, "embeddings|conv1d", "A_log|dt_proj"),
+    "JambaModel": (EXPERTS | dict(num_hidden_layers=2), "embed_tokens|conv1d", "A_log|dt_proj"),
     "BertModel": (TEXT, "_embeddings", None),
     "BertForPreTraining": (TEXT, "_embeddings|seq_relationship", None),
     "DistilBertForSequenceClassification": (dict(n_layers=1), "_embeddings|^classifier", None),
@@ -52,7 +53,7 @@ def roles(model, **options):
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_architectures(name):
-    model, (_, outer, undecayed) = build(name), ARCHITECTURES[name]
+    model, (_, outer, undecayed) = build(name).requires_grad_(), ARCHITECTURES[name]
 
     def expected(key, param):
         if param.dim() < 2 or (undecayed and re.search(undecayed, key)):

@@ -9,7 +9,7 @@ from harness import Twins, make_params, random_grads
 SHAPES = [(5, 67), (7,)]
 # The largest gradient whose square, weighted as the rule weighs it, still fits.
 HUGE = {"Adadelta": 2e19, "Adagrad": 8e18, "Adafactor": 1e18, "RMSprop": 8e19}
-HUGE |= {"ADOPT": 1e19, "Adan": 4e19}
+HUGE |= {"ADOPT": 1e19, "Adan": 4e19, "SOAP": 1e18}
 # Prodigy keeps the square of a millionth of the gradient.
 TINY = {"Prodigy": 1e-9}
 # Rules that keep no squares go much further, both ways.

@@ -5,7 +5,7 @@ import inspect
 import pytest
 import torch
 
-from catalogue import BY_NAME, CASES, elementwise_cases, every_case, only, torch_cases
+from catalogue import BY_NAME, CASES, elementwise_cases, every_case, only, over, torch_cases
 from harness import (
     SHAPES,
     Twins,
@@ -180,7 +180,7 @@ def test_a_decay_that_returns_nonsense_is_refused():
     assert_identical(snapshot(optimizer), before)
 
 
-@every_case
+@over([case for case in CASES if case.name != "SOAP"])  # it refuses
 def test_differentiable_steps_have_the_right_gradients(case):
     if case.name in ("Lion", "Rprop"):
         # Their dependence on the gradient is a step function.

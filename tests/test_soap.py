@@ -143,6 +143,6 @@ def test_mistakes_with_shaped_state(update, error, match):
 
 
 def test_a_parameter_for_which_state_has_no_shape_is_named():
-    optimizer = optimizer_of(adding_rows(None), make_params([(3, 4), (3,)]))
+    optimizer = optimizer_of(adding_rows(print), make_params([(3, 4), (3,)]))
     with refused(optimizer, ValueError, r"parameter 1 of group 0: state 'sums' has no shape for .*\(3,\)"):
         step(optimizer)

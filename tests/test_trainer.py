@@ -112,7 +112,7 @@ def test_settings_come_from_the_arguments_unless_given(case, tmp_path):
     decay = 0 if case.name == "Rprop" else 0.3
     groups = built(make_trainer(tmp_path, weight_decay=decay), case.name).param_groups
     assert [(group["lr"], group["weight_decay"]) for group in (groups[0], groups[-1])] == [(1e-2, decay), (1e-2, 0)]
-    takes_adams = "Adam" in case.name or case.name in ("LAMB", "Muon", "ADOPT", "Prodigy")
+    takes_adams = "Adam" in case.name or case.name in ("LAMB", "Muon", "ADOPT", "Prodigy", "SOAP")
     assert (groups[-1].get("betas") == (0.8, 0.9)) == (groups[-1].get("eps") == 1e-4) == takes_adams
     assert groups[-1].get("use_muon", True) == (case.name != "Muon")
 
