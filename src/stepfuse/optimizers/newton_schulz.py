@@ -23,8 +23,8 @@ _POLAR_EXPRESS = (
 )
 _NAMED = {"polar_express": [(a / 1.02, b / 1.02**3, c / 1.02**5) for a, b, c in _POLAR_EXPRESS]}
 _MOST_ITERATIONS = 99
-# How many elements are worked on at a time: what a CPU's cache holds, and what bounds a GPU's temporaries.
-_CPU_PIECE, _GPU_PIECE = 1 << 21, 1 << 27
+# How many elements are worked on at a time: what the cache of a CPU thread holds, and what bounds a GPU's temporaries.
+_THREAD_PIECE, _GPU_PIECE = 1 << 19, 1 << 27
 # The ratio of sides above which paired iterations take fewer operations.
 _OBLONG = 1.5
 
@@ -94,7 +94,8 @@ def orthogonalize(stack: Tensor, coefficients: Coefficients, steps: int, eps: fl
     rows, columns = matrices.shape[1:]
     # Three iterations from one Gram matrix would save more, but multiply the error in bfloat16 by up to six.
     triples, at_once = schedule(coefficients, steps), 2 if max(rows, columns) > _OBLONG * min(rows, columns) else 1
-    at_a_time = max((_CPU_PIECE if stack.is_cpu else _GPU_PIECE) // (rows * columns), 1)
+    piece = _THREAD_PIECE * torch.get_num_threads() if stack.is_cpu else _GPU_PIECE
+    at_a_time = max(piece // (rows * columns), 1)
     results = torch.empty_like(matrices) if stack.requires_grad else matrices
     for start in range(0, len(matrices), at_a_time):
         x = _normalized(matrices[start : start + at_a_time], eps).to(dtype)
