@@ -5,7 +5,7 @@ import io
 from functools import partial
 
 import torch
-from modern import against_heavyball, modern
+from modern import modern, modern_compiled
 from soap_races import soap
 from torch.optim import _functional as torch_functional
 
@@ -215,7 +215,7 @@ if __name__ == "__main__":
     own = {
         "libraries": libraries,
         "modern": modern,
-        "heavyball": against_heavyball,
+        "modern-compiled": modern_compiled,
         "compilers": compilers,
         "awkward": awkward,
         "options": options,

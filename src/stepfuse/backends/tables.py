@@ -77,9 +77,10 @@ class TableRunner(Runner):
     def _keep_stacks(self, work: TorchWork, value: Node, stacks: Sequence[Tensor]) -> None:
         addresses = [0] * len(self.members)
         for stack, alike in zip(stacks, work.stacks, strict=True):
-            start, step = stack.data_ptr(), stack.nbytes // len(alike)
-            for layer, at in enumerate(alike):
-                addresses[at] = start + layer * step
+            address, step = stack.data_ptr(), stack.nbytes // len(alike)
+            for at in alike:
+                addresses[at] = address
+                address += step
         self._stacks[value] = stacks
         self.point_scratch(value, addresses)
 

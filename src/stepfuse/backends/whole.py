@@ -18,6 +18,7 @@ from stepfuse.graph.nodes import Level, Node, walk
 from stepfuse.graph.stages import Program, is_prologue_input
 from stepfuse.tensors.forks import usable_threads
 from stepfuse.tensors.memory import prefer_huge_pages
+from stepfuse.tensors.meta import is_plain
 
 # The most elements of shaped state that are copied for one call, unless one tensor has more.
 _CPU_STACK, _DEVICE_STACK = 1 << 21, 1 << 27
@@ -64,7 +65,7 @@ def new_stack(length: int, shape: Sequence[int], dtype: torch.dtype, device: tor
 
 def _stacked(tensors: list[Tensor]) -> Tensor:
     first = tensors[0]
-    if first.numel() < _CPU_STACK or torch.is_grad_enabled():
+    if first.numel() < _CPU_STACK or torch.is_grad_enabled() or not is_plain(first):
         return torch.stack(tensors)
     return torch.stack(tensors, out=new_stack(len(tensors), first.shape, first.dtype, first.device))
 
@@ -72,16 +73,16 @@ def _stacked(tensors: list[Tensor]) -> Tensor:
 def _checked_call(function: Any, settings: Sequence[Any], *stacks: Tensor) -> Sequence[Tensor | None]:
     if not stacks[0].numel():
         return [None] * len(stacks)
-    shapes = [each.shape for each in stacks]
     returned = function(*stacks, *settings)
     results = list(returned) if isinstance(returned, tuple | list) else [returned]
     if len(results) != len(stacks):
         raise ValueError(f"the function given to ops.whole must return {len(stacks)} results, not {len(results)}")
-    for at, (result, stack, shape) in enumerate(zip(results, stacks, shapes, strict=True)):
-        if result is not None:
-            if not isinstance(result, Tensor) or result.shape != shape or result.device != stack.device:
-                raise ValueError(f"the function given to ops.whole must keep the shape {tuple(shape)} and the device")
-            results[at] = result if result is stack else result.to(stack.dtype).contiguous()
+    for at, result in enumerate(results):
+        if result is not None and result is not (stack := stacks[at]):
+            if not isinstance(result, Tensor) or result.shape != stack.shape or result.device != stack.device:
+                shape = tuple(stack.shape)
+                raise ValueError(f"the function given to ops.whole must keep the shape {shape} and the device")
+            results[at] = (result if result.dtype is stack.dtype else result.to(stack.dtype)).contiguous()
     return results
 
 
@@ -123,26 +124,32 @@ class TorchWork:
 
     def apply(self, call: Node, elements: Stacks, shared: Mapping[str, Number]) -> Stacks:
         """For each of `stacks`, the call's arguments of one number per element are replaced with its results."""
-        results = self._results[call]
-        for each in results:
+        for each in self._results[call]:
             if each.level is Level.SHAPED:
                 self._shaped[each] = list(self._shaped[each.args[0]])
         if self._is_skipped(shared):  # the arguments may not be finite, at which a decomposition would raise
             return elements
+        states, resolved, results = list(map(self._shaped.get, self._results[call])), {}, []
         with torch._C._DisableAutocast(), usable_threads():
-            return [self._apply_to(call, results, *pair) for pair in zip(self.stacks, elements, strict=True)]
+            for alike, given in zip(self.stacks, elements, strict=True):
+                key = group, computed = self._members[alike[0]].group, self._computed[alike[0]]
+                if key not in resolved:
+                    by_node = dict(zip(self._needs.computed, computed, strict=True))
+                    resolved[key] = _resolved(self._settings[group], by_node, call.attr.settings)
+                results.append(self._apply_to(alike, call.attr.function, given, states, resolved[key]))
+        return results
 
-    def _apply_to(self, call: Node, results: Sequence[Node], alike: list[int], given: Sequence[Tensor]) -> list[Tensor]:
+    def _apply_to(
+        self, alike: list[int], function: Any, given: Sequence[Tensor], states: list[Any], settings: Sequence[Any]
+    ) -> list[Tensor]:
+        """`states` has each member's tensor for an argument that is shaped state, and None for one of `given`."""
         member, remaining = self._members[alike[0]], iter(given)
-        computed = dict(zip(self._needs.computed, self._computed[alike[0]], strict=True))
-        settings = _resolved(self._settings[member.group], computed, call.attr.settings)
-        states = list(map(self._shaped.get, results))
         stacks = [next(remaining) if each is None else _stacked([each[at] for at in alike]) for each in states]
         if member.sharding:
-            function = partial(_checked_call, call.attr.function, settings)
-            returned = member.sharding.map_whole(function, stacks, [each is None for each in states])
+            are_parts = [each is None for each in states]
+            returned = member.sharding.map_whole(partial(_checked_call, function, settings), stacks, are_parts)
         else:
-            returned = _checked_call(call.attr.function, settings, *stacks)
+            returned = _checked_call(function, settings, *stacks)
         elements = []
         for state, stack, new in zip(states, stacks, returned, strict=True):
             if state is None:

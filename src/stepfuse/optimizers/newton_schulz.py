@@ -94,7 +94,7 @@ def orthogonalize(stack: Tensor, coefficients: Coefficients, steps: int, eps: fl
     rows, columns = matrices.shape[1:]
     # Three iterations from one Gram matrix would save more, but multiply the error in bfloat16 by up to six.
     triples, at_once = schedule(coefficients, steps), 2 if max(rows, columns) > _OBLONG * min(rows, columns) else 1
-    piece = _THREAD_PIECE * torch.get_num_threads() if stack.is_cpu else _GPU_PIECE
+    piece = _THREAD_PIECE * max(torch.get_num_threads(), 2) if stack.is_cpu else _GPU_PIECE
     at_a_time = max(piece // (rows * columns), 1)
     results = torch.empty_like(matrices) if stack.requires_grad else matrices
     for start in range(0, len(matrices), at_a_time):
