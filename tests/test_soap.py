@@ -8,6 +8,7 @@ import torch
 
 import stepfuse
 from stepfuse import ops
+from stepfuse.backends.cpu.runner import CpuRunner
 
 from catalogue import BY_NAME
 from harness import (
@@ -71,6 +72,32 @@ def test_a_nan_spreads_as_in_adam_without_an_error():
         step(optimizer, [torch.full((4, 4), math.nan), torch.randn(4, 4)])
     assert params[0].isnan().all()
     assert params[1].isfinite().all()
+
+
+def test_ctrl_c_in_the_writing_kernel_leaves_moments_and_bases_in_step(monkeypatch):
+    params, launch = make_params([(4, 4)]), CpuRunner.launch
+    interrupted, plain = (stepfuse.SOAP(each, precondition_frequency=1) for each in (params, clones(params)))
+    step_all(interrupted, plain, steps=2)
+    grads = step(plain)
+
+    def launch_then_raise(runner, stages, shared):
+        launch(runner, stages, shared)
+        if runner.program.writing.start in stages:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(CpuRunner, "launch", launch_then_raise)
+    with pytest.raises(KeyboardInterrupt):
+        step(interrupted, grads)
+    assert_identical(snapshot(interrupted), snapshot(plain))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_16_bit_parameters_keep_their_bases_in_float32(dtype):
+    params = [torch.nn.Parameter(torch.zeros(shape, dtype=dtype)) for shape in ((6, 6), (4, 3, 2, 2))]
+    twins = Twins(SOAP, params, {"precondition_frequency": 2, "eps": 0.1})
+    twins.step(steps=5)
+    twins.check(2**-6)
+    assert {twins.ours.state[params[0]][key].dtype for key in ("grams", "bases")} == {torch.float32}
 
 
 @pytest.mark.parametrize(

@@ -55,10 +55,14 @@ class TableRunner(Runner):
             if calls := self.program.stages[index].torch_calls:
                 self._run_through_torch(work, range(first, index + 1), calls, shared)
                 first = index + 1
-        if first < stages.stop:
-            self.launch(range(first, stages.stop), shared)
         if self.program.writing.start in stages:
-            work.store()
+            store = work.prepare_stores()
+            try:
+                self.launch(range(first, stages.stop), shared)
+            finally:  # Ctrl-C during the kernel is raised when it has written, and shaped state must keep up
+                store()
+        elif first < stages.stop:
+            self.launch(range(first, stages.stop), shared)
 
     def _run_through_torch(
         self, work: TorchWork, stages: range, calls: list[Node], shared: Mapping[str, Number]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -16,7 +16,7 @@ from stepfuse.backends.runner import Member, Number, Operands
 from stepfuse.graph.hyperparameters import Table, read_number
 from stepfuse.graph.nodes import Level, Node, walk
 from stepfuse.graph.stages import Program, is_prologue_input
-from stepfuse.tensors.forks import usable_threads
+from stepfuse.tensors.forks import is_forked, usable_threads
 from stepfuse.tensors.memory import prefer_huge_pages
 from stepfuse.tensors.meta import is_plain
 
@@ -87,7 +87,7 @@ def _checked_call(function: Any, settings: Sequence[Any], *stacks: Tensor) -> Se
 
 
 class TorchWork:
-    """A runner's torch calls. New values of shaped state wait here until `store`, so a step that fails leaves none."""
+    """A runner's torch calls. New shaped state waits here for the writing stages, so a step that fails leaves none."""
 
     def __init__(self, program: Program, members: Sequence[Member], device: torch.device) -> None:
         self._members, self._needs, self._results = members, needs_of(program), program.torch_calls
@@ -95,7 +95,9 @@ class TorchWork:
         # The members that share each call, by their index, and the results that they were divided by.
         self.stacks: list[list[int]] = []
         self._divided_by: list[int] | None = None
-        self.release()
+        self._settings: Sequence[Mapping[str, Any]] = ()
+        # Each member's tensor, for the slots of shaped state and for the results that take their place.
+        self._shaped: dict[Node, Any] = {}
 
     def bind(self, operands: Operands) -> None:
         needs, count = self._needs, len(self._members)
@@ -168,18 +170,17 @@ class TorchWork:
                 for at, result in zip(alike, stack.unbind(), strict=True):
                     tensors[at] = result
 
-    def store(self) -> None:
-        """The torch calls' part of the writing stages."""
+    def prepare_stores(self) -> Callable[[], None]:
+        """The torch calls' part of the writing stages, as one call of torch that an interrupt cannot cut in two."""
         old, new = [], []
         for slot, value in self._needs.stores.items():
             for target, result in zip(self._shaped[slot], self._shaped[value], strict=True):
                 if result is not target:
                     old.append(target)
                     new.append(result)
-        if old:
-            with usable_threads():
-                torch._foreach_copy_(old, new)
+        if old and is_forked():
+            return partial(usable_threads()(torch._foreach_copy_), old, new)
+        return partial(torch._foreach_copy_, old, new) if old else lambda: None
 
     def release(self) -> None:
-        self._settings: Sequence[Mapping[str, Any]] = ()
-        self._shaped: dict[Node, Any] = {}
+        self._settings, self._shaped = (), {}

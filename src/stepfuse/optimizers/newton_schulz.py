@@ -79,7 +79,7 @@ def schedule(coefficients: Coefficients, steps: int) -> list[Triple]:
 
 def _length(value: Any) -> int:
     """Zero for a number."""
-    return len(value) if hasattr(value, "__getitem__") and getattr(value, "ndim", 1) else 0
+    return len(value) if hasattr(value, "__getitem__") and getattr(value, "ndim", None) != 0 else 0
 
 
 def _is_triple(row: Any) -> bool:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 from functools import cache
-from numbers import Real
 from typing import Any
 
+import numpy as np
 import torch
 
 from stepfuse.graph.hyperparameters import Fixed, Hyperparameters, Kind, describe
@@ -48,7 +48,7 @@ class RuleBuilder(UpdateBuilder):
                 raise ValueError(f"{key} is state that a group holds, and must be a number, not {value!r}")
             return Kind.TINY
         if key in self._fixed:
-            if not isinstance(value, Real | str | None):
+            if not isinstance(value, int | float | str | None | np.number):
                 raise ValueError(f"{key} decides the shape of state, and must be a number or a string, not {value!r}")
             return Fixed(value)
         if key not in COMMON:

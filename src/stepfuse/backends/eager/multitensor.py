@@ -126,7 +126,7 @@ class MultiTensorRunner(Runner):
                 for call in stage.torch_calls:
                     self.torch_work.apply_to_lists(call, self._tensors, shared)
         if self.torch_work and program.writing.start in stages:
-            self.torch_work.store()
+            self.torch_work.prepare_stores()()
 
     def _run_group(self, index: int, members: Sequence[int], inputs: list[Scalar]) -> None:
         code = stage_code(self.program, index, tuple(map(type, inputs)))

@@ -168,7 +168,7 @@ class TensorwiseRunner(Runner):
                 for at, part in enumerate(self._parts):
                     part.values |= {value: results[at] for value, results in lists.items()}
         if self.torch_work and self.program.writing.start in stages:
-            self.torch_work.store()
+            self.torch_work.prepare_stores()()
 
     def reduced(self, reduction: Node) -> Tensor:
         return torch.cat([part.values[reduction].flatten() for part in self._parts])
