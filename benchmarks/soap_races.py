@@ -6,11 +6,18 @@ import stepfuse
 from stepfuse.bench.harness import OURS, Race
 from stepfuse.bench.models import transformer_matrices
 
+
+def mlp(width, layers):
+    """From two coordinates to one value, as in a physics-informed network."""
+    return [(width, 2), (width,), *[(width, width), (width,)] * layers, (1, width), (1,)]
+
+
 FREQUENCY = 10
 MODELS = {
-    "64-wide MLP": [(64, 2), (64,), *[(64, 64), (64,)] * 4, (1, 64), (1,)],
+    "64-wide MLP": mlp(64, 4),
+    "64-wide MLP, 8 layers": mlp(64, 8),
     "one 128-wide block": transformer_matrices(128, 1),
-    "two 256-wide blocks": transformer_matrices(256, 2),
+    "one 256-wide block": transformer_matrices(256, 1),
 }
 
 

@@ -8,7 +8,9 @@ import torch
 
 import stepfuse
 from stepfuse import ops
+from stepfuse.backends.cpu import products
 from stepfuse.backends.cpu.runner import CpuRunner
+from stepfuse.optimizers import soap_bases
 
 from catalogue import BY_NAME
 from harness import (
@@ -72,6 +74,21 @@ def test_a_nan_spreads_as_in_adam_without_an_error():
         step(optimizer, [torch.full((4, 4), math.nan), torch.randn(4, 4)])
     assert params[0].isnan().all()
     assert params[1].isfinite().all()
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (1, 64), (64, 2), (17, 67), (128, 65), (129, 3), (5,), (4, 3, 2, 5)])
+def test_native_products_equal_torchs(shape, monkeypatch):
+    monkeypatch.setattr(products, "_HAS_REGISTERS", True)
+    g, (grams, bases) = torch.randn(3, *shape), torch.randn(2, 3, *soap_bases.packed_shape(shape, 200))
+    results = []
+    for dtype in (torch.float32, torch.float64):  # the second is left to torch
+        stacks = [each.to(dtype, copy=True) for each in (g, g, g, grams, bases)]
+        rotated, _, _, new_grams, _ = soap_bases.into_bases(*stacks, 0.75, 200, False, False)
+        results.append((rotated, new_grams, soap_bases.out_of_bases(rotated, stacks[-1], 200)[0]))
+    for native, exact in zip(*results, strict=True):
+        assert_near(native, exact, 5e-6)
+    chain = products._chain(soap_bases._rotated, (g.shape, bases.shape), (200,))
+    assert chain.is_native == (len(shape) < 3 and 1 < max(shape) <= 128)
 
 
 def test_ctrl_c_in_the_writing_kernel_leaves_moments_and_bases_in_step(monkeypatch):

@@ -14,6 +14,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from stepfuse.backends.cpu.products import Multiply, products
+
 
 class Side(NamedTuple):
     """A dimension of `length`, between others of `before` and `after` elements. Its matrices begin at `start`."""
@@ -29,20 +31,16 @@ class Side(NamedTuple):
 
     def fibres(self, x: Tensor) -> Tensor:
         """Each tensor as a matrix with a row for each index of this side."""
-        if x.dim() == 3 and x.shape[1 if self.before == 1 else 2] == self.length and 1 in (self.before, self.after):
-            return x if self.before == 1 else x.mT
         return x.reshape(-1, self.before, self.length, self.after).transpose(1, 2).flatten(2)
 
-    def multiplied(self, x: Tensor, matrices: Tensor) -> Tensor:
+    def multiplied(self, multiply: Multiply, x: Tensor, matrices: Tensor) -> Tensor:
         """Each fibre along this side, as a row, times its tensor's matrix."""
         before, length, after, _ = self
         if after == 1:
-            product = torch.bmm(x if x.shape[1:] == (before, length) else x.reshape(-1, before, length), matrices)
-        elif before == 1:
-            product = torch.bmm(matrices.mT, self.fibres(x))
+            product = multiply(x.reshape(-1, before, length), matrices)
         else:
-            product = torch.bmm(matrices.mT, self.fibres(x)).view(-1, length, before, after).transpose(1, 2)
-        return product if product.shape == x.shape else product.reshape(x.shape)
+            product = multiply(matrices.mT, self.fibres(x)).view(-1, length, before, after).transpose(1, 2)
+        return product.reshape(x.shape)
 
 
 @lru_cache(maxsize=256)
@@ -59,10 +57,17 @@ def packed_shape(shape: Sequence[int], max_precond_dim: int) -> tuple[int]:
     return (sum(side.length**2 for side in sides_of(shape, max_precond_dim)),)
 
 
-def _rotated(x: Tensor, bases: Tensor, sides: Sequence[Side], back: bool = False) -> Tensor:
-    for side in sides:
-        x = side.multiplied(x, side.matrices(bases).mT if back else side.matrices(bases))
+def _rotated(multiply: Multiply, x: Tensor, bases: Tensor, longest: int, back: bool = False) -> Tensor:
+    for side in sides_of(x.shape[1:], longest):
+        x = side.multiplied(multiply, x, side.matrices(bases).mT if back else side.matrices(bases))
     return x
+
+
+def _absorbed(multiply: Multiply, g: Tensor, grams: Tensor, bases: Tensor, longest: int) -> Tensor:
+    """Add the gradient to the Gram matrices, and return it rotated."""
+    for side in sides_of(g.shape[1:], longest):
+        multiply(fibres := side.fibres(g), fibres.mT, side.matrices(grams))
+    return _rotated(multiply, g, bases, longest)
 
 
 def _tamed(grams: Tensor) -> Tensor:
@@ -82,33 +87,31 @@ def _decomposed(function: Callable[[Tensor], Tensor], matrices: Tensor) -> Tenso
     return function(matrices.cpu().double()).to(matrices.dtype).to(matrices.device)
 
 
-def _refresh(m: Tensor, v: Tensor, grams: Tensor, bases: Tensor, sides: Sequence[Side]) -> tuple[Tensor, Tensor]:
+def _refresh(m: Tensor, v: Tensor, grams: Tensor, bases: Tensor, longest: int) -> tuple[Tensor, Tensor]:
     """One power iteration on each basis, in place. Returns the moments in the new ones."""
-    m = _rotated(m, bases, sides, back=True)
-    for side in sides:
+    m, _ = out_of_bases(m, bases, longest)
+    for side in sides_of(m.shape[1:], longest):
         basis = side.matrices(bases)
         product = torch.bmm(_tamed(side.matrices(grams)), basis)
         order = (basis * product).sum(1, keepdim=True).argsort(dim=2, descending=True, stable=True)
         basis.copy_(_decomposed(lambda x: torch.linalg.qr(x).Q, product.gather(2, order.expand_as(product))))
         split = v.view(-1, *side[:3])
         v = split.gather(2, order[..., None].expand_as(split)).view(v.shape)
-    return _rotated(m, bases, sides), v
+    return products(_rotated, (m, bases), longest), v
 
 
 def into_bases(
     g: Tensor, m: Tensor, v: Tensor, grams: Tensor, bases: Tensor, beta: float, longest: int, first: bool, due: bool
 ) -> tuple[Tensor | None, ...]:
-    """Refresh the bases if that is due, add the gradient to the Gram matrices, and rotate it."""
-    sides, beta = sides_of(g.shape[1:], longest), float(beta)
+    """Returns the rotated gradient, which means nothing on the first step, and the new state."""
     if due:
-        m, v = _refresh(m, v, grams, bases, sides)
-    for side in sides:
-        fibres = side.fibres(g)
-        gram = side.matrices(grams).baddbmm_(fibres, fibres.mT, beta=beta, alpha=1 - beta)
-        if first:
-            side.matrices(bases).copy_(_decomposed(lambda x: torch.linalg.eigh(x)[1], _tamed(gram)).flip(2))
-    return _rotated(g, bases, sides), m, v, grams, bases if first or due else None
+        m, v = _refresh(m, v, grams, bases, longest)
+    rotated = products(_absorbed, (g, grams, bases), longest, decay=float(beta))
+    for side in sides_of(g.shape[1:], longest) if first else ():
+        vectors = _decomposed(lambda x: torch.linalg.eigh(x).eigenvectors, _tamed(side.matrices(grams)))
+        side.matrices(bases).copy_(vectors.flip(2))
+    return rotated, m, v, grams, bases if first or due else None
 
 
 def out_of_bases(x: Tensor, bases: Tensor, longest: int) -> tuple[Tensor, None]:
-    return _rotated(x, bases, sides_of(x.shape[1:], longest), back=True), None
+    return products(_rotated, (x, bases), longest, True), None
