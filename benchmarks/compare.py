@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from embeddings import embeddings
 from modern import modern, modern_compiled
+from soap_races import soap
 from torch.optim import _functional as torch_functional
 
 import stepfuse
@@ -221,5 +222,6 @@ if __name__ == "__main__":
         "options": options,
         "interfaces": interfaces,
         "embeddings": embeddings,
+        "soap": soap,
     }
     main(argparse.ArgumentParser(description=__doc__), races.SUITES | own)

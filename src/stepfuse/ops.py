@@ -9,6 +9,7 @@ from stepfuse.graph.rule import (
     PerOptimizer,
     PerRow,
     Scalar,
+    Shaped,
     Signed,
     rule,
 )
@@ -21,6 +22,7 @@ from stepfuse.graph.vocabulary import (
     exp,
     floor,
     grand_total,
+    height,
     largest,
     lerp,
     log,
@@ -37,8 +39,9 @@ from stepfuse.graph.vocabulary import (
     sqrt,
     total,
     where,
-    whole,
+    width,
 )
+from stepfuse.graph.whole import whole
 
 __all__ = [
     "Count",
@@ -50,6 +53,7 @@ __all__ = [
     "PerRow",
     "RuleError",
     "Scalar",
+    "Shaped",
     "Signed",
     "Value",
     "Weight",
@@ -59,6 +63,7 @@ __all__ = [
     "exp",
     "floor",
     "grand_total",
+    "height",
     "largest",
     "lerp",
     "log",
@@ -78,4 +83,5 @@ __all__ = [
     "total",
     "where",
     "whole",
+    "width",
 ]

@@ -11,7 +11,7 @@ from torch import float64, int32
 
 from stepfuse.graph.hyperparameters import Kind
 from stepfuse.graph.nodes import COUNT_LIMIT, PARAM, Level, Node, node
-from stepfuse.graph.rule import STARTED, Count, FromWeight, PerGroup, Rule, Signed, State
+from stepfuse.graph.rule import STARTED, Count, FromWeight, PerGroup, Rule, Shaped, Signed, State
 from stepfuse.graph.tracing import level_of
 from stepfuse.graph.values import Value, bitcast, cast
 from stepfuse.graph.vocabulary import is_first, shared, where
@@ -53,6 +53,8 @@ class Formats:
         hp, variant, level = self._hp, self._variant, level_of(kind)
         if isinstance(kind, Signed) and variant.is_matrix and self._is_on(kind.per_slice):
             return Plain(name, working_dtype(variant.weight_dtype), Level.ROW)
+        if level is Level.SHAPED:
+            return Plain(name, working_dtype(variant.weight_dtype), level)
         if level is Level.TENSOR:
             dtype = variant.scalar_dtype
         elif not isinstance(kind, Signed) or self._is_on(kind.exact):
@@ -73,7 +75,9 @@ class Formats:
             self._rule.check_initial(name, self._choices)
         if name == self._count and any(each.initial == "lr" for each in self._rule.state.values()):
             kind = replace(kind, initial=-0.0)
-        stored = self.entries.setdefault(name, Entry(self._format_of(name, kind), kind, kind.optional, True)).format
+        shaping = tuple(getattr(self._hp, key) for key in kind.hyperparameters) if isinstance(kind, Shaped) else ()
+        entry = Entry(self._format_of(name, kind), kind, kind.optional, True, shaping=shaping)
+        stored = self.entries.setdefault(name, entry).format
         value = cast(stored.decode(), float64 if stored.level is Level.TENSOR else self._grad.node.dtype)
         if isinstance(kind, Count):
             return value + 1 if self._is_step else value
