@@ -28,7 +28,7 @@ class CodedState(State):
     def get(self, name: str, default: Any = None) -> Any:
         return self[name] if name in self or f"{name}{CODES}" in self else default
 
-    def pop(self, name: str, *default: Any) -> Any:  # type: ignore[override]
+    def pop(self, name: str, *default: Any) -> Any:
         if self.get(name, _ABSENT) is not _ABSENT:
             super().pop(f"{name}{CODES}", None)
             super().pop(f"{name}{SCALES}", None)

@@ -61,7 +61,7 @@ def partials_size(program: Program, geometry: Geometry, chunks: int, across: boo
 def list_tasks(program: Program, stages: range, splits: Sequence[Split], across: bool) -> array[int]:
     first, last = OPERATIONS * stages.start, OPERATIONS * stages.stop - 1
     sweeps = [OPERATIONS * at + SWEEP for at in stages if across or program.stages[at].domain is Level.ELEMENT]
-    # All chunks take part in a sweep of the elements, or any across matrices. One task does all that lies between two of those.
+    # All chunks take part in those. One task does all that lies between two of them.
     cuts = [first, *(each + step for each in sweeps for step in (0, 1)), last + 1]
     runs = [(start, stop - 1) for start, stop in pairwise(cuts)]
     if stages.stop > program.reading.stop and sweeps and runs[-1][0] == last:
