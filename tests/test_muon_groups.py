@@ -110,3 +110,12 @@ def test_the_changelogs_step_loads_a_released_checkpoint_whole(name):
     assert optimizer.param_groups[0]["stacked"] == (name != "MambaForCausalLM")
     step(optimizer)
     assert {float(state["step"]) for state in optimizer.state.values() if "step" in state} == {3}
+
+
+def test_a_model_that_keeps_its_groups_loads_a_released_checkpoint_as_it_is():
+    saved = torch.load(ROOT / "tests" / "checkpoints" / "muon" / "MixtralForCausalLM.pt", weights_only=True)
+    optimizer = stepfuse.Muon(stepfuse.muon_groups(build("MixtralForCausalLM", "cpu")))
+    assert [each["param_names"] for each in optimizer.param_groups] == [e["param_names"] for e in saved["param_groups"]]
+    optimizer.load_state_dict(saved)
+    assert_identical(optimizer.state_dict()["state"], saved["state"])
+    assert optimizer.param_groups[0]["stacked"]

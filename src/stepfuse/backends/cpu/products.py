@@ -99,7 +99,8 @@ class _Chain:
 
     def _find(self, view: Tensor) -> int:
         """Which buffer it is a view of, or -1 if it is a copy."""
-        return next((at for at, each in enumerate(self._buffers) if torch._C._is_alias_of(each, view)), -1)
+        storage = view.untyped_storage()
+        return next((at for at, each in enumerate(self._buffers) if each.untyped_storage() is storage), -1)
 
     def _record(self, a: Tensor, b: Tensor, average: Tensor | None = None) -> Tensor:
         (layers, m, k), n = a.shape, b.shape[2]
