@@ -5,6 +5,7 @@ import io
 from functools import partial
 
 import torch
+from embeddings import embeddings
 from modern import modern, modern_compiled
 from soap_races import soap
 from torch.optim import _functional as torch_functional
@@ -220,6 +221,7 @@ if __name__ == "__main__":
         "awkward": awkward,
         "options": options,
         "interfaces": interfaces,
+        "embeddings": embeddings,
         "soap": soap,
     }
     main(argparse.ArgumentParser(description=__doc__), races.SUITES | own)

@@ -6,6 +6,7 @@ import torch
 from torch.optim import LBFGS, lr_scheduler, swa_utils
 
 from stepfuse import functional, ops
+from stepfuse import nn as nn  # not in __all__, where it would hide the `nn` that users import from torch
 from stepfuse.clipping import clip_grad_norm_
 from stepfuse.namespace import register_submodules
 from stepfuse.optimizer import Optimizer
@@ -29,6 +30,7 @@ from stepfuse.optimizers.nadam import NAdam
 from stepfuse.optimizers.prodigy import Prodigy
 from stepfuse.optimizers.radam import RAdam
 from stepfuse.optimizers.rmsprop import RMSprop
+from stepfuse.optimizers.rowwise_adagrad import RowwiseAdagrad
 from stepfuse.optimizers.rprop import Rprop
 from stepfuse.optimizers.schedule_free import AdamWScheduleFree, RAdamScheduleFree, SGDScheduleFree
 from stepfuse.optimizers.sgd import SGD
@@ -40,43 +42,10 @@ from stepfuse.wrappers import unwrap
 
 __version__ = "0.1.0"
 __all__ = [
-    "ADOPT",
-    "ASGD",
-    "CAME",
-    "LAMB",
-    "LARS",
-    "LBFGS",
-    "SGD",
-    "SOAP",
-    "AdEMAMix",
-    "Adadelta",
-    "Adafactor",
-    "Adagrad",
-    "Adam",
-    "AdamW",
-    "AdamWScheduleFree",
-    "Adamax",
-    "Adan",
-    "Lion",
-    "Muon",
-    "NAdam",
-    "Optimizer",
-    "Prodigy",
-    "RAdam",
-    "RAdamScheduleFree",
-    "RMSprop",
-    "Rprop",
-    "SGDScheduleFree",
-    "SparseAdam",
-    "StableAdamW",
-    "clip_grad_norm_",
-    "functional",
-    "lr_scheduler",
-    "muon_groups",
-    "ops",
-    "swa_utils",
-    "unwrap",
-    "use_in_trainer",
+    "ADOPT", "ASGD", "CAME", "LAMB", "LARS", "LBFGS", "SGD", "SOAP", "AdEMAMix", "Adadelta", "Adafactor", "Adagrad",
+    "Adam", "AdamW", "AdamWScheduleFree", "Adamax", "Adan", "Lion", "Muon", "NAdam", "Optimizer", "Prodigy", "RAdam",
+    "RAdamScheduleFree", "RMSprop", "RowwiseAdagrad", "Rprop", "SGDScheduleFree", "SparseAdam", "StableAdamW",
+    "clip_grad_norm_", "functional", "lr_scheduler", "muon_groups", "ops", "swa_utils", "unwrap", "use_in_trainer",
 ]  # fmt: skip
 
 # Whatever else this release of torch exports.

@@ -164,12 +164,14 @@ class Optimizer(torch.optim.Optimizer):
     def ema_weights(self) -> Iterator[None]:
         """Put the averaged weights into the parameters, and the trained ones back on exit."""
         self._runtime.refuse_while_swapped("ema_weights()")
-        with averaging.swapped_in(self):
-            self._runtime.swapped = True
-            try:
-                yield
-            finally:
-                self._runtime.swapped = False
+        swap = averaging.Swap(self)
+        try:
+            self._runtime.swapped = swap
+            swap.do()
+            yield
+        finally:
+            swap.is_wanted = False
+            self._runtime.finish_swap()
 
     def ema_state_dict(self, model: torch.nn.Module) -> dict[str, Any]:
         """A copy of `model.state_dict()` with the averaged weights, in at least float32."""
@@ -187,8 +189,14 @@ class Optimizer(torch.optim.Optimizer):
             groups = [to_saved(group_state.as_floats(self.rule, group)) for group in saved["param_groups"]]
             return checkpoint.portable(saved | {"param_groups": groups}, self.rule)
 
-        with self.register_state_dict_post_hook(portable, prepend=True):
+        # Ahead of the user's hooks, and under a fixed key, so that interrupts cannot pile it up.
+        hooks = self._optimizer_state_dict_post_hooks
+        try:
+            hooks[-1] = portable
+            hooks.move_to_end(-1, last=False)
             return super().state_dict()
+        finally:
+            hooks.pop(-1, None)
 
     @only_with_rule
     def load_state_dict(self, state_dict: StateDict) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 from itertools import accumulate, chain
 from operator import is_not
 from typing import Any
@@ -16,6 +15,7 @@ from stepfuse.backends.runner import Member, Number, Runner
 from stepfuse.backends.whole import TorchWork, new_stack
 from stepfuse.graph.nodes import Level, Node
 from stepfuse.graph.stages import Program
+from stepfuse.tensors.inference import lasting_tensors
 
 
 class TableRunner(Runner):
@@ -42,7 +42,7 @@ class TableRunner(Runner):
         for value in self.program.scratch:
             if value.level is not Level.ELEMENT:
                 *starts, length = accumulate((each.geometry.count(value.level) for each in self.members), initial=0)
-                with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
+                with lasting_tensors():
                     flat = self.line_sums[value] = torch.empty(length, dtype=value.dtype, device=self.device)
                 self.point_scratch(value, [flat.data_ptr() + start * value.dtype.itemsize for start in starts])
 

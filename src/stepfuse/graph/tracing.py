@@ -53,7 +53,7 @@ class _StateView:
         kind = self._rule.state[name]
         if isinstance(kind, Count):
             raise RuleError(f"state.{name} is a count, which advances by itself")
-        value, level = cast(new, old.node.dtype), level_of(kind)
+        value, level = cast(new, old.node.dtype), self._load(name).node.level
         if isinstance(kind, PerGroup):
             used = {each.op for each in walk([value.node], lambda each: each.op == "shared")}
             if not used.isdisjoint(("load", "fact", "call", *REDUCTIONS)):
@@ -63,7 +63,7 @@ class _StateView:
                 )
         if Level.SHAPED in (level, value.node.level) and _origin(value.node) is not _origin(old.node):
             raise RuleError(f"Shaped state takes only what ops.whole returns in its place, and state.{name} does not")
-        if level is not Level.ELEMENT and joined_level([old.node, value.node]) is not level:
+        if level is not Level.ELEMENT and joined_level([self._load(name).node, value.node]) is not level:
             raise RuleError(f"state.{name} holds one number per {level.value}, not one per {value.node.level.value}")
         self._assigned[name] = value
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Callable, Mapping, Sequence
-from itertools import chain
+from itertools import chain, compress
 from operator import call, itemgetter
 from struct import Struct
 from typing import Any
@@ -17,6 +17,7 @@ from stepfuse.plan.param_plan import ParamPlan
 from stepfuse.plan.recipe import Route
 from stepfuse.tensors.memory import address_of, check_not_freed, checked_bounds
 from stepfuse.tensors.meta import Guard, Refusal, quick_guard_of
+from stepfuse.tensors.pooled import SparseIndex
 from stepfuse.tensors.shards import local, placed_like
 from stepfuse.tensors.sparse import OUT_OF_RANGE, densified, entries_of
 from stepfuse.tensors.specs import TensorSpec
@@ -85,9 +86,9 @@ class Checklist:
 
 class Batch(Checklist):
     def __init__(self, plans: Sequence[ParamPlan], indices: Sequence[int] | None, turn: int) -> None:
-        """Parameters on the same memory are stepped one after the other: `turn` is how many go before these."""
+        """Parameters on the same memory are stepped one after the other: `turn` is how many go before these, or -1."""
         super().__init__(plans, indices)
-        recipe, self.turn = self.recipe, turn
+        recipe, self.takes_turns = self.recipe, turn >= 0
         self.sharding, programs = recipe.signature.sharding, recipe.update.programs.values()
         self.runners = [recipe.backend(each, self.members, recipe.signature.param.device) for each in programs]
         # For each runner, how many stages run before any batch writes.
@@ -101,7 +102,7 @@ class Batch(Checklist):
         self._table = array("q", [0] * self.grad_count + self._addresses)
         self._pack = Struct(f"{len(self._table) if self._copied else self.grad_count}q").pack_into
         # What an earlier turn has written must be read again.
-        starts = [0] * len(programs) if turn and not self.sharding else self.ahead
+        starts = [0] * len(programs) if turn > 0 and not self.sharding else self.ahead
         self._rest = [(each, range(start, each.program.writing.stop)) for each, start in zip(self.runners, starts)]  # noqa: B905
 
     def bind(self, lists: Lists, settings: Sequence[Mapping[str, Any]]) -> Binding | None:
@@ -116,7 +117,7 @@ class Batch(Checklist):
             written = [*wholes, *map(local, wholes)]
         copies: list[tuple[Tensor, Tensor]] = []
         try:
-            ids = self._convert_gradients(tensors, copies) if self._indirect else ()
+            indexes = self._convert_gradients(tensors, copies) if self._indirect else ()
             for at, spec in self._copied:
                 copies.append((tensors[at], copy := _copy(tensors[at], spec)))
                 tensors[at] = copy
@@ -130,7 +131,7 @@ class Batch(Checklist):
             elif self.recipe.signature.param.device.type != "meta":
                 for at in range(count):
                     self._check_gradient(tensors[at], at)
-            operands = Operands(tensors, self._table, ids, settings)
+            operands = Operands(tensors, self._table, indexes, settings)
             for runner in self.runners:
                 runner.bind(operands)
         except IdOutOfRange as error:
@@ -145,15 +146,15 @@ class Batch(Checklist):
         except Refusal as refusal:
             raise Refusal(refusal.cause, at) from None
 
-    def _convert_gradients(self, tensors: list[Tensor], copies: list[tuple[Tensor, Tensor]]) -> list[Tensor]:
-        """Put the gradients into the programs' form. Returns the ids of sparse ones."""
-        all_ids = []
+    def _convert_gradients(self, tensors: list[Tensor], copies: list[tuple[Tensor, Tensor]]) -> list[SparseIndex]:
+        """Put the gradients into the programs' form. Returns the indexes of sparse ones."""
+        indexes = []
         for at in self._indirect:
             recipe, grad = self.plans[at].recipe, tensors[at]
             try:
                 if recipe.route is Route.SPARSE:
-                    ids, tensors[at] = entries_of(grad)
-                    all_ids.append(ids)
+                    index, tensors[at] = entries_of(grad, recipe.sparse_width)
+                    indexes.append(index)
                 elif recipe.route is Route.DENSIFIED:
                     dense = densified(grad)
                     tensors[at] = dense if recipe.specs[0].describes(dense) else _copy(dense, recipe.specs[0])
@@ -164,16 +165,17 @@ class Batch(Checklist):
                         copies.append((grad, tensors[at]))
             except Refusal as refusal:
                 raise Refusal(refusal.cause, at) from None
-        return all_ids
+        return indexes
 
-    def write(self, binding: Binding, shared: Mapping[str, Number]) -> None:
-        """Run all that is left of the programs."""
+    def write(self, binding: Binding, shared: Mapping[str, Number], only: str | None = None) -> None:
+        """Run all that is left of the programs, or of the one with that name."""
         _, written, copies = binding
         if self.recipe.backend.takes_addresses:
             _increment_version(written)
-        for original, copy in copies if self.turn else ():
+        for original, copy in copies if only else ():
             copy.copy_(original.reshape(copy.shape))
-        for runner, stages in self._rest:
+        rest = compress(self._rest, map(only.__eq__, self.recipe.update.programs)) if only else self._rest
+        for runner, stages in rest:
             runner.run(stages, shared)
             runner.release()
         for original, copy in copies:

@@ -44,6 +44,7 @@ class Signature(NamedTuple):
     choices: Choices
     occasion: Occasion
     is_traced: bool
+    is_tied: bool
 
 
 class Recipe:
@@ -69,7 +70,12 @@ class Recipe:
         self._check_programs(walks_rows, has_lines)
         needs_rows = walks_rows or has_lines or any(each.has_blocks or each.wholes for each in programs)
         strides = contiguous_strides(param.shape) if needs_rows else param.dense_strides()
-        self.geometry = self._geometry(grad.sparse_dims if grad and walks_rows else None if has_lines else 1)
+        if has_lines and not update.rows_are_slices:
+            self.geometry = self._geometry(len(param.shape) - 1 if walks_rows else None)
+        else:
+            self.geometry = self._geometry(grad.sparse_dims if grad and walks_rows and not has_lines else 1)
+        # How wide a sparse gradient's entries must be made, if the rule has rows of its own.
+        self.sparse_width = self.geometry.width if has_lines else None
         if grad is None:
             self.route = Route.NONE
         elif grad.strides is None:
@@ -105,7 +111,7 @@ class Recipe:
         return "torch's operations are being traced" if self.signature.is_traced else None
 
     def _build(self, builder: UpdateBuilder) -> Update:
-        param, grad, sharding, _, has_wide_scalars, placed, choices, occasion, _ = self.signature
+        param, grad, sharding, _, has_wide_scalars, placed, choices, occasion, _, is_tied = self.signature
         # Blocks must not depend on how a tensor is split, or a checkpoint could not be split another way.
         has_whole_rows = not sharding or all(dim in (None, 0) for dim in sharding.split_dims)
         is_wide = math.prod(self.whole_shape[1:]) >= SHORTEST_CODED_ROW
@@ -118,6 +124,7 @@ class Recipe:
             is_wide and has_whole_rows and not self.is_differentiable,
             occasion,
             placed,
+            is_tied,
         )
         programs = builder.build(choices, variant).programs.values()
         if grad and grad.strides is None and not any(each.sparse for each in programs):

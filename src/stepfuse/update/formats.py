@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from stepfuse.graph.nodes import COUNT_LIMIT, PARAM, Level, Node, node
 from stepfuse.graph.rule import STARTED, Count, FromWeight, PerGroup, Rule, Shaped, Signed, State
 from stepfuse.graph.tracing import level_of
 from stepfuse.graph.values import Value, bitcast, cast
-from stepfuse.graph.vocabulary import shared, where
+from stepfuse.graph.vocabulary import is_first, shared, where
 from stepfuse.storage.choice import state_dtype, state_format, weight_format, working_dtype
 from stepfuse.storage.formats import Nearest, Plain
 from stepfuse.storage.rounding import Noise
@@ -45,13 +46,18 @@ class Formats:
             each.attr: Entry(Plain(each.attr, each.dtype), Signed(optional=True)) for each in self.weight.slots[1:]
         }
 
+    def _is_on(self, switch: bool | str) -> bool:
+        return bool(getattr(self._hp, switch)) if isinstance(switch, str) else switch
+
     def _format_of(self, name: str, kind: State) -> Plain:
         hp, variant, level = self._hp, self._variant, level_of(kind)
+        if isinstance(kind, Signed) and variant.is_matrix and self._is_on(kind.per_slice):
+            return Plain(name, working_dtype(variant.weight_dtype), Level.ROW)
         if level is Level.SHAPED:
             return Plain(name, working_dtype(variant.weight_dtype), level)
         if level is Level.TENSOR:
             dtype = variant.scalar_dtype
-        elif not isinstance(kind, Signed) or (getattr(hp, kind.exact) if isinstance(kind.exact, str) else kind.exact):
+        elif not isinstance(kind, Signed) or self._is_on(kind.exact):
             dtype = working_dtype(variant.weight_dtype)
         else:
             dtype = state_dtype(variant.weight_dtype, hp.state_dtype, variant.codable)
@@ -67,6 +73,8 @@ class Formats:
             return Value(node("number", (), float64, Level.TENSOR, (name, None)))
         if isinstance(kind.initial, str) and not self._borrows_state:
             self._rule.check_initial(name, self._choices)
+        if name == self._count and any(each.initial == "lr" for each in self._rule.state.values()):
+            kind = replace(kind, initial=-0.0)
         shaping = tuple(getattr(self._hp, key) for key in kind.hyperparameters) if isinstance(kind, Shaped) else ()
         entry = Entry(self._format_of(name, kind), kind, kind.optional, True, shaping=shaping)
         stored = self.entries.setdefault(name, entry).format
@@ -79,7 +87,7 @@ class Formats:
             return where(start.is_past, value, self.weight.decode())
         if kind.initial == "lr" and self._count and self._is_step and not self._borrows_state:
             # State may be allocated before a scheduler sets the first step's rate.
-            return where(self.load(self._count) == 1, self._hp.lr, value)
+            return where(is_first(self.load(self._count)), self._hp.lr, value)
         return value
 
     def finish(self, weight: Value, assigned: Mapping[str, Value]) -> None:

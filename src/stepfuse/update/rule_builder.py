@@ -11,7 +11,7 @@ import torch
 
 from stepfuse.graph.hyperparameters import Fixed, Hyperparameters, Kind, describe
 from stepfuse.graph.nodes import GRAD, Level, Node, walk
-from stepfuse.graph.rule import STARTED, Count, FromWeight, Rule, Shaped, Signed
+from stepfuse.graph.rule import STARTED, Count, FromWeight, PerRow, Rule, Shaped, Signed
 from stepfuse.graph.stages import REDUCTIONS, Program, program
 from stepfuse.graph.tracing import Weight, level_of, trace
 from stepfuse.graph.values import RuleError, Value, cast
@@ -118,14 +118,16 @@ def _build(rule: Rule, pairs: Choices, variant: Variant) -> Update:
     for name, start in formats.starts.items():
         if (target := entries[name].format.slots[0]) not in formats.stores:
             programs[f"start {name}"] = beside({target: cast(old, target.dtype).node}, start.is_now)
-    # The average moves even where the step does not go: outside a sparse gradient's rows, and without a gradient.
+    # The average moves even where the step does not go: outside a sparse gradient's rows, without a gradient,
+    # and under the steps of parameters on the same memory.
     if average is None:
         programs["step"] = step(formats.stores)
-    elif has_grad and not sparse:
+    elif has_grad and not (sparse or variant.is_tied):
         programs["step"] = step(formats.stores | average.move_to(new))
     else:
-        if sparse:
-            programs |= {"seed": beside(average.seed(), average.start.is_now), "step": step(formats.stores)}
+        if has_grad:
+            programs["seed"] = beside(average.seed(), average.start.is_now)
+            programs["step"] = step(formats.stores | average.ahead_of_a_change())
         programs["follow"] = beside(average.move_to(old), average.start.is_past)
     group_stores = {
         name: value if verdict is None else where(verdict, Value(value), formats.load(name)).node
@@ -147,10 +149,15 @@ def _build_action(rule: Rule, pairs: Choices, variant: Variant) -> Update:
 
 
 def _stays_in_its_rows(formats: Formats) -> bool:
-    """Whether the rule leaves alone, and needs nothing of, the entries that a sparse gradient does not store."""
+    """Whether the rule leaves alone, and needs nothing of, the rows that a sparse gradient does not name."""
     nodes = walk(
         [*formats.stores, *formats.stores.values(), *formats.group_stores.values()],
         lambda each: each.attr == GRAD_SQUARES,
     )
-    reaches_out = any(each.op in (*REDUCTIONS, "whole") or each.level in (Level.ROW, Level.COLUMN) for each in nodes)
-    return not (reaches_out or any(isinstance(e.kind, Signed) and e.kind.dense for e in formats.entries.values()))
+    reaches_out = any(
+        each.op == "whole" or each.level is Level.COLUMN or (each.op in REDUCTIONS and each.level is not Level.ROW)
+        for each in nodes
+    )
+    return not (
+        reaches_out or any(isinstance(e.kind, Signed | PerRow) and e.kind.dense for e in formats.entries.values())
+    )

@@ -18,6 +18,7 @@ from stepfuse.backends.cpu.across import AcrossPrinter, suits
 from stepfuse.backends.cpu.grouping import Grouping
 from stepfuse.backends.cpu.job import AUDIT, OPERATIONS, SMALLEST_CHUNK, TASK
 from stepfuse.backends.cpu.native import compile_kernel, converts_float16
+from stepfuse.backends.cpu.panels import TALL
 from stepfuse.backends.cpu.source import CpuPrinter, lists_all_tasks
 from stepfuse.backends.cpu.tasks import Split, chunk_count, list_tasks, partials_size
 from stepfuse.backends.cpu.threads import run_on_team
@@ -27,20 +28,22 @@ from stepfuse.backends.tables import TableRunner
 from stepfuse.graph.hyperparameters import read_numbers
 from stepfuse.graph.nodes import Level, Node
 from stepfuse.graph.stages import Program
+from stepfuse.tensors.pooled import SparseIndex
 
 # Below this many elements, waking the threads costs more than they save.
 _SMALLEST_SHARED_SWEEP = 49152
 # A sparse row costs at least a cache miss, which is worth about this many elements.
 _ROW_COST = 64
+_FEWEST_SHARED_IDS = 4096
 
 
-def _source(program: Program, across: bool) -> str:
-    return (AcrossPrinter if across else CpuPrinter)(program).source()
+def _source(program: Program, across: bool, width: int | None) -> str:
+    return (AcrossPrinter(program) if across else CpuPrinter(program, width)).source()
 
 
 @cache
-def _kernel(program: Program, across: bool) -> ctypes._CFunctionType:
-    return compile_kernel(_source(program, across))
+def _kernel(program: Program, across: bool, width: int | None) -> ctypes._CFunctionType:
+    return compile_kernel(_source(program, across, width))
 
 
 def _zeros(kind: str, length: int) -> array[Any]:
@@ -75,6 +78,10 @@ class CpuRunner(TableRunner):
         self._packed: object = None
         self._work = _zeros("d", count * len(program.places))
         self._grouping = Grouping() if program.sparse else None
+        self._tall_widths = {each.width for each in geometries if each.height >= TALL} if program.sparse else ()
+        self._width = (
+            geometries[0].width if self._tall_widths and len({each.width for each in geometries}) == 1 else None
+        )
         self._operands: Operands | None = None
         if program.scratch:
             self.allocate_line_sums()
@@ -109,10 +116,12 @@ class CpuRunner(TableRunner):
         return _zeros("q", 8) + array("q", words) + _zeros("q", len(self.members))
 
     def source(self) -> str:
-        return _source(self.program, self._across)
+        return _source(self.program, self._across, self._width)
 
     def compile(self) -> None:
-        _kernel(self.program, self._across)
+        # Any of the tall tables may turn out to be the only one with a sparse gradient.
+        for width in (None, *self._tall_widths):
+            _kernel(self.program, self._across, width)
 
     def point_scratch(self, value: Node, addresses: Sequence[int]) -> None:
         start = (len(self.program.slots) + self.program.scratch.index(value)) * len(self.members)
@@ -120,7 +129,7 @@ class CpuRunner(TableRunner):
 
     def bind(self, operands: Operands) -> None:
         program, settings = self.program, operands.settings
-        self._operands, self.settings, self._kernel = operands, settings, _kernel(program, self._across)
+        self._operands, self.settings, self._kernel = operands, settings, _kernel(program, self._across, self._width)
         self._addresses[: len(operands.addresses)] = operands.addresses
         if program.counts and self._kernel(self._job_address + AUDIT):
             raise CountsFull
@@ -135,16 +144,21 @@ class CpuRunner(TableRunner):
             for call, results in zip(program.calls, call_results(program, self.members, operands), strict=True):
                 self._work[program.places[call] :: len(program.places)] = array("d", results)
         if self._grouping:
-            self._group_ids(self._grouping, operands.ids)
+            self._group_ids(self._grouping, operands.indexes)
 
-    def _group_ids(self, grouping: Grouping, ids: Sequence[Tensor]) -> None:
+    def _group_ids(self, grouping: Grouping, indexes: Sequence[SparseIndex]) -> None:
         geometries = [member.geometry for member in self.members]
-        buckets = dict(enumerate(grouping.deal(ids, [each.height for each in geometries])))
+        lengths = [each.ids.numel() for each in indexes]
+        buckets = dict(enumerate(grouping.prepare(indexes, lengths, [each.height for each in geometries])))
         if buckets != self._chunks:
             self._split(buckets)
-        cost = sum(some.numel() * (each.width + _ROW_COST) for some, each in zip(ids, geometries, strict=True))
+        cost = sum(length * (each.width + _ROW_COST) for length, each in zip(lengths, geometries, strict=True))
         self._is_worth_sharing = cost >= _SMALLEST_SHARED_SWEEP
-        self._call(grouping.link, grouping.address)
+        if sum(lengths) >= _FEWEST_SHARED_IDS:
+            run_on_team(grouping.kernel, grouping.address, self)
+        else:
+            grouping.kernel(grouping.address)
+        grouping.check()
 
     def _call(self, kernel: ctypes._CFunctionType, job: int) -> None:
         if self._is_worth_sharing:
