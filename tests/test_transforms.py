@@ -1,12 +1,13 @@
 """Steps under torch's tracers and transforms."""
 
+import pytest
 import torch
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import stepfuse
 
-from catalogue import every_case, only
+from catalogue import CASES, only, over
 from harness import (
     assert_identical,
     assert_near,
@@ -20,7 +21,7 @@ from harness import (
 )
 
 
-@every_case
+@over([case for case in CASES if case.name != "SOAP"])
 def test_a_trace_records_the_update(case):
     params = make_params([(3, 4)])
     traced, plain = case.make(params), case.make(copies := clones(params))
@@ -33,6 +34,12 @@ def test_a_trace_records_the_update(case):
     assert (params[0] - copies[0]).abs().max() > 1e-7
     step(traced)
     assert "cpu, fused" in traced.explain()
+
+
+def test_a_rule_that_decides_in_python_refuses_a_trace():
+    optimizer = stepfuse.SOAP(params := make_params([(3, 4)]))
+    with pytest.raises(ValueError, match="a tracer cannot record"):
+        make_fx(lambda grad: step(optimizer, [grad])[0])(*random_grads(params))
 
 
 def test_a_trace_with_fake_tensors_leaves_no_state_behind():
