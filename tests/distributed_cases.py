@@ -1,5 +1,6 @@
 """What each rank runs. Every check compares with the same training in one process."""
 
+import copy
 import sys
 import warnings
 from datetime import timedelta
@@ -219,6 +220,18 @@ def ddp_replicas_stay_identical():
         dist.all_gather_object(replicas, snapshot(optimizer))
         assert_identical(replicas[0], replicas[-1])
     torch.set_num_threads(1)
+
+
+def ddp_averages_pooled_gradients():
+    ids, models = torch.randint(20, (dist.get_world_size(), 2, 4, 3)), [stepfuse.nn.EmbeddingBags([(20, 8), (20, 5)])]
+    models.append(DistributedDataParallel(copy.deepcopy(models[0])))
+    for model, shares in zip(models, (ids, ids[dist.get_rank()][None]), strict=True):
+        optimizer = stepfuse.RowwiseAdagrad(model.parameters(), lr=0.1, eps=0.1)
+        for _ in range(3):
+            optimizer.zero_grad()
+            sum(model(share).sin().sum() / len(shares) for share in shares).backward()
+            optimizer.step()
+    torch.testing.assert_close(*(list(model.parameters()) for model in models))
 
 
 def zero_redundancy():

@@ -32,7 +32,14 @@ def test_sharded_parameters(tmp_path):
 
 
 def test_replicated_parameters(tmp_path):
-    launch(2, tmp_path, "ddp_replicas_stay_identical", "zero_redundancy", "modes_and_totals_among_ranks")
+    launch(
+        2,
+        tmp_path,
+        "ddp_replicas_stay_identical",
+        "ddp_averages_pooled_gradients",
+        "zero_redundancy",
+        "modes_and_totals_among_ranks",
+    )
 
 
 def test_meshes_of_two_dimensions(tmp_path):

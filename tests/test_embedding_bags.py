@@ -6,7 +6,6 @@ import runpy
 
 import pytest
 import torch
-import torch.distributed as dist
 
 import stepfuse
 from stepfuse.nn import EmbeddingBag, EmbeddingBags
@@ -141,7 +140,7 @@ def with_a_hook_afterwards(module):
 
 
 def compiled(module):
-    torch.compile(loss_of, backend="aot_eager" if isinstance(module, EmbeddingBag) else "eager")(module).backward()
+    torch.compile(loss_of, backend="aot_eager", fullgraph=True)(module).backward()
 
 
 def checkpointed(module):
@@ -170,6 +169,11 @@ def edited(module):
     loss_of(module).backward()
 
 
+def converted(module):
+    loss_of(module).backward()
+    assert module.double().weight.grad.dtype is torch.float64
+
+
 def through_autograd_grad(module):
     (grad,) = torch.autograd.grad(loss_of(module), module.weight)
     other = torch.ones((), requires_grad=True)
@@ -192,10 +196,18 @@ STAYING_POOLED = [
     with_reused_buffers,
     clipped,
     with_a_hook_afterwards,
-    compiled,
     checkpointed,
 ]
-EXPANDING = [with_a_tensor_hook, tied_to_a_dense_use, tied_to_a_sparse_use, edited, through_autograd_grad, copied]
+EXPANDING = [
+    with_a_tensor_hook,
+    tied_to_a_dense_use,
+    tied_to_a_sparse_use,
+    edited,
+    compiled,
+    converted,
+    through_autograd_grad,
+    copied,
+]
 
 
 @pytest.mark.parametrize("loop", STAYING_POOLED + EXPANDING, ids=lambda each: each.__name__)
@@ -242,23 +254,6 @@ def test_stepping_in_backward():
     assert_near(ours.weight, theirs.weight - 0.25 * dense_grad(theirs), 5e-6)
 
 
-def test_ddp_reduces_the_gradient(tmp_path):
-    dist.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
-    try:
-        alone = EmbeddingBags([(9, 5), (9, 3)])
-        parallel = torch.nn.parallel.DistributedDataParallel(copy.deepcopy(alone))
-        for module in (alone, parallel):
-            optimizer = stepfuse.RowwiseAdagrad(module.parameters(), 0.1)
-            for _ in range(3):
-                optimizer.zero_grad()
-                module(IDS.view(2, 2, 2)).sin().sum().backward()
-                optimizer.step()
-        assert all(each.grad.is_coalesced() for each in parallel.parameters())
-        torch.testing.assert_close(list(parallel.parameters()), list(alone.parameters()))
-    finally:
-        dist.destroy_process_group()
-
-
 @pytest.mark.parametrize("options", [{"mode": "max", "sparse": False}, {"sparse": False}, {"max_norm": 1.0}])
 def test_what_has_no_pooled_form_is_torchs(options):
     ours, theirs = twins(**options)
@@ -292,6 +287,13 @@ def test_bad_bags_are_refused(ids, offsets, message, backend, use_backend):
 def test_a_lone_table_is_named_by_its_size(options):
     with pytest.raises(RuntimeError, match=r"EmbeddingBag\(9, 5\): id 9 is out of range"):
         twins(**options)[0](IDS + 1, OFFSETS)
+
+
+def test_many_tables_stay_pooled_in_a_compiled_model():
+    module, ids = EmbeddingBags([(9, 4)] * 2), IDS.view(2, 2, 2)
+    torch.compile(lambda ids: module(ids + 0).sum(), backend="aot_eager")(ids).backward()
+    assert is_pooled(module)
+    assert_identical(dense_grad(module.tables[1])[:, 0], ids[1].flatten().bincount().float())
 
 
 def test_the_example_learns():

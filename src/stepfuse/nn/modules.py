@@ -50,10 +50,8 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
         super().reset_parameters()
 
     def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
-        # A compiler gets torch's operation for a dense gradient, and breaks its graph for a sparse one.
-        if not (
-            torch.compiler.is_exporting() if self.sparse else torch.compiler.is_compiling() or not self.weight.is_cpu
-        ):
+        # A compiler gets torch's operation, which keeps its graph whole. Checking ids would make a GPU wait.
+        if not torch.compiler.is_compiling() and (self.sparse or self.weight.is_cpu):
             output = self._pooled(input, offsets, per_sample_weights)
             if output is not None:
                 return output
@@ -65,7 +63,6 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
         vars(plain).update(vars(self))
         return plain
 
-    @torch.compiler.disable
     def _pooled(self, ids: Tensor, offsets: Tensor | None, weights: Tensor | None) -> Tensor | None:
         """None for the calls that are torch's to serve, or to refuse."""
         table, padding = self.weight, self.padding_idx

@@ -60,11 +60,13 @@ class TensorMeta(NamedTuple):
 
 
 def meta_of(tensor: Tensor) -> TensorMeta:
-    if type(tensor) is PooledGradient and tensor.is_pooled:
+    if type(tensor) is PooledGradient:
+        if not tensor.is_pooled:
+            return meta_of(tensor.expand_once())
         return TensorMeta(None, tensor.dtype, tensor.device, tensor.shape, None, 1)
     if not isinstance(tensor, Tensor):
         raise Refusal(f"expected a tensor, not {type(tensor).__name__}")
-    kind, layout = None if is_plain(tensor) or type(tensor) is PooledGradient else type(tensor), tensor.layout
+    kind, layout = None if is_plain(tensor) else type(tensor), tensor.layout
     if layout is torch.sparse_coo:
         return TensorMeta(kind, tensor.dtype, tensor.device, tensor.shape, None, tensor.sparse_dim())
     if layout is not torch.strided or tensor.is_nested:

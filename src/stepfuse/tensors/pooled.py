@@ -114,7 +114,9 @@ class PooledGradient(Tensor):
 
     @data.setter
     def data(self, new: Tensor) -> None:
-        self.expand_once().data = new.expand_once() if isinstance(new, PooledGradient) else new
+        new = self.expand_once().data = new.expand_once() if isinstance(new, PooledGradient) else new
+        with torch._C._DisableTorchDispatch():  # its dtype, device and shape follow, as in `module.to()`
+            Tensor.data.__set__(self, _blank(new.shape, new.dtype, new.device))  # type: ignore[attr-defined]
 
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.expand_once())
@@ -134,7 +136,7 @@ def hand_over(table: Tensor, entries: Entries) -> bool:
     if grad is None:
         grad = table.grad = Tensor._make_subclass(PooledGradient, _blank(shape, dtype, table.device))
         grad._parts = [entries]
-    elif type(grad) is PooledGradient and grad.is_pooled:
+    elif type(grad) is PooledGradient and grad.is_pooled and grad.dtype is dtype and grad.shape == shape:
         grad._parts.append(entries)
     else:
         return False

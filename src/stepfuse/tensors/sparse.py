@@ -47,6 +47,7 @@ def _with_width(ids: Tensor, values: Tensor, width: int) -> tuple[Tensor, Tensor
 
 
 def _stored_entries(grad: Tensor) -> tuple[Tensor, Tensor]:
+    grad = grad.expand_once() if type(grad) is PooledGradient else grad
     indices, values = grad._indices(), grad._values()
     checked_bounds(indices, "its gradient's indices")
     checked_bounds(values, "its gradient's values")
