@@ -316,7 +316,7 @@ class _KernelPrinter(TritonPrinter):
             self.emit("term += 1")
 
     def sparse_walk(self) -> None:
-        """Each row of the tile takes a run. Values per row need all of it, so then the first block's tile goes along."""
+        """Each row of the tile takes a run. If there are values per row, the first block's program does all blocks."""
         has_rows = any(
             each.level is Level.ROW for each in (*walk(self.stage.sweep_roots, is_sweep_input), *self.stage.stores)
         )
