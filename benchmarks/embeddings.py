@@ -1,4 +1,4 @@
-"""Forward, backward and step of embedding bags, against FBGEMM and torch. Run them as `compare.py embeddings`."""
+"""Forward, backward and step of embedding bags, against FBGEMM and torch. It is the suite `embeddings` of compare.py."""
 
 from functools import partial
 from itertools import cycle
