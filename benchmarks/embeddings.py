@@ -1,4 +1,4 @@
-"""Forward, backward and step of embedding bags, against FBGEMM and torch. It is the suite `embeddings` of compare.py."""
+"""Forward, backward and step of embedding bags, against FBGEMM and torch. These are compare.py's `embeddings`."""
 
 from functools import partial
 from itertools import cycle
