@@ -22,7 +22,7 @@ from stepfuse.backends.gpu.source import gpu_source
 from stepfuse.backends.gpu.walks import FLAT_THREADS, FLAT_TILE, PER_THREAD, tile_rows, walk_of
 from stepfuse.graph.hyperparameters import Kind
 from stepfuse.update.clip_builder import ClipBuilder
-from stepfuse.update.update import Variant
+from stepfuse.update.update import ProgramVariant
 
 from catalogue import BY_NAME, CASES
 from harness import make_params, programs_of, sparse_rows
@@ -55,7 +55,7 @@ def every_program():
     yield from programs(ADAMW, torch.bfloat16, sparse=True, state_dtype=torch.int8, **ALL_OPTIONS)
     choices = (("max_norm", Kind.POSITIVE), ("error_if_nonfinite", True))
     for gradient in ("dense", "sparse"):
-        yield from ClipBuilder().build(choices, Variant(gradient, scalar_dtype=torch.float64)).programs.values()
+        yield from ClipBuilder().build(choices, ProgramVariant(gradient, scalar_dtype=torch.float64)).programs.values()
 
 
 @cache

@@ -21,7 +21,7 @@ from stepfuse.backends.eager.dialects import ON_ONE_TENSOR
 from stepfuse.backends.eager.listing import Listing
 from stepfuse.backends.eager.lowering import Lowering
 from stepfuse.backends.gpu.runner import GpuRunner
-from stepfuse.backends.interpreter import evaluate, number_function
+from stepfuse.graph.interpreter import evaluate, number_function
 from stepfuse.graph.nodes import PARAM, Level, node, slot
 from stepfuse.graph.values import Value, cast
 from stepfuse.storage.formats import Master, Stochastic

@@ -9,7 +9,7 @@ import torch
 
 from stepfuse.backends.gpu import walks
 from stepfuse.backends.gpu.runner import GpuRunner
-from stepfuse.backends.runner import Geometry, Member, Operands
+from stepfuse.backends.runner import BatchMember, Geometry, Operands
 from stepfuse.graph.nodes import GRAD, Level, level_shape, node, slot
 from stepfuse.graph.stages import program
 from stepfuse.graph.values import Value, cast
@@ -22,7 +22,7 @@ on_gpu_back_ends = pytest.mark.parametrize(
 
 def member_of(position, shape):
     geometry = Geometry(math.prod(shape), math.prod(shape[:-2]), *shape[-2:], math.prod(shape), shape[0], *shape[-2:])
-    return Member(0, position, geometry, torch.Size(shape), None, np.array([0, position, *geometry]).tobytes())
+    return BatchMember(0, position, geometry, torch.Size(shape), None, np.array([0, position, *geometry]).tobytes())
 
 
 def reduction(op, value, level=Level.TENSOR):

@@ -15,7 +15,7 @@ from stepfuse.plan.settings import Settings
 from stepfuse.runtime import Runtime
 from stepfuse.selection import label_at, params_of, select
 from stepfuse.tensors.shards import is_dtensor
-from stepfuse.update.update import Variant
+from stepfuse.update.update import ProgramVariant
 
 
 class _Pass:
@@ -60,7 +60,7 @@ class BackwardHandle:
                 )
         builder, settings = runtime.builder, runtime.planner.read(optimizer.param_groups)
         programs = (
-            each for choices in settings.choices for each in builder.build(choices, Variant()).programs.values()
+            each for choices in settings.choices for each in builder.build(choices, ProgramVariant()).programs.values()
         )
         if total := next((name for each in programs for name in each.totals), None):
             raise RuntimeError(

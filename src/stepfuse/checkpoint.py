@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 from stepfuse.graph.rule import Count, Rule
 from stepfuse.options import OPTIONS
 from stepfuse.plan.planner import Planner
-from stepfuse.plan.recipe import Recipe
+from stepfuse.plan.recipe import UpdateRecipe
 from stepfuse.runtime import Runtime
 from stepfuse.selection import select_where
 from stepfuse.storage.formats import CODES
@@ -59,17 +59,17 @@ def load(optimizer: torch.optim.Optimizer, saved: StateDict, runtime: Runtime) -
         if lacking and any(saved["state"].values()):
             raise ValueError(f"group {number}: the checkpoint has no {lacking[0]!r}; is it from another optimizer?")
     planner = Planner(runtime.builder)
-    context = planner.context(planner.read(groups))
+    param_planner = planner.param_planner(planner.read(groups))
 
     everyone, remaining, states = select_where(optimizer, lambda _: True), dict(saved["state"]), {}
     keys = [key for group in saved["param_groups"] for key in group["params"]]
-    recipes = []  # the context forgets those that nobody holds
+    recipes = []  # the planner forgets those that nobody holds
     for position, (key, param) in enumerate(zip(keys, everyone.params, strict=True)):
         # JSON and some checkpoint formats turn keys into strings.
         if state := remaining.pop(key if key in remaining else str(key), None):
             with everyone.blaming(position), lasting_tensors(), torch.no_grad():
-                gradient = context.gradient_meta(position, param, None)
-                recipes.append(recipe := context.recipe(position, param, gradient, state, is_saved=True))
+                gradient = param_planner.gradient_meta(position, param, None)
+                recipes.append(recipe := param_planner.recipe(position, param, gradient, state, is_saved=True))
                 _check_complete(state, recipe, runtime.builder)
                 states[param] = copy_of(state, recipe.state)
                 for name in filter(runtime.builder.is_foreign, state):
@@ -101,7 +101,7 @@ def _moved_to(param: Tensor, key: str, tensor: Tensor) -> Tensor:
     return tensor.to(param.device, param.dtype if param.is_floating_point() and tensor.is_floating_point() else None)
 
 
-def _check_complete(state: Mapping[str, Any], recipe: Recipe, builder: RuleBuilder) -> None:
+def _check_complete(state: Mapping[str, Any], recipe: UpdateRecipe, builder: RuleBuilder) -> None:
     """Refuse a state that would go on as if it were fresh."""
     saved = [key for key, value in state.items() if value is not None and not builder.is_added(key)]
     has_foreign = any(map(builder.is_foreign, saved))

@@ -11,16 +11,16 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from stepfuse.backends.interpreter import evaluate, number_function
 from stepfuse.backends.runner import Number
 from stepfuse.graph.hyperparameters import read_numbers
+from stepfuse.graph.interpreter import evaluate, number_function
 from stepfuse.graph.nodes import walk
 from stepfuse.graph.rule import PerOptimizer, Rule
 from stepfuse.plan.settings import Settings
 from stepfuse.tensors.inference import lasting_tensors
 from stepfuse.tensors.meta import is_plain
 from stepfuse.update.rule_builder import RuleBuilder
-from stepfuse.update.update import Choices, Occasion, Update, Variant
+from stepfuse.update.update import Choices, Occasion, ProgramVariant, Update
 
 Group = dict[str, Any]
 
@@ -138,7 +138,7 @@ class GroupState:
         """In every group, whether it had gradients or not. The optimizer's own state is the first group's."""
         choices, last_inputs, formulas = self._last
         if settings.choices != choices or inputs != last_inputs:
-            builder, variant = self._builder, Variant(occasion=Occasion(inputs=inputs))
+            builder, variant = self._builder, ProgramVariant(occasion=Occasion(inputs=inputs))
             formulas = [_formula_of(builder.rule, builder.build(each, variant)) for each in settings.choices]
             self._last = settings.choices, inputs, formulas
         # The first comes last, since the others read the old values of the tensors that it overwrites.

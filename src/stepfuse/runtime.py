@@ -80,7 +80,7 @@ class Runtime:
 
     def _survey(self, selection: Selection, inputs: tuple[str, ...] = (), **options: Any) -> Survey:
         settings = self.planner.read(selection.groups)
-        return Survey(self.planner.context(settings, Occasion(inputs=inputs)), selection, **options)
+        return Survey(self.planner.param_planner(settings, Occasion(inputs=inputs)), selection, **options)
 
     def allocate(self, optimizer: torch.optim.Optimizer) -> None:
         """Create the state of every parameter that could ever be trained."""

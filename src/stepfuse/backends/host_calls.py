@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepfuse.backends.interpreter import number_function
-from stepfuse.backends.runner import Member, Operands
+from stepfuse.backends.runner import BatchMember, Operands
 from stepfuse.graph.hyperparameters import read_numbers
+from stepfuse.graph.interpreter import number_function
 from stepfuse.graph.nodes import Node, walk
 from stepfuse.graph.stages import Program
 
@@ -36,7 +36,9 @@ class HostValues:
                 values[at] = int(values[at])  # so that a count can index a table
         return tuple(values)
 
-    def for_each(self, members: Sequence[Member], operands: Operands, then: Finish = lambda _, same: same) -> list[Any]:
+    def for_each(
+        self, members: Sequence[BatchMember], operands: Operands, then: Finish = lambda _, same: same
+    ) -> list[Any]:
         """Each member's values, or what `then` makes of its settings and them. Equal members share the work."""
         count, settings = len(members), operands.settings
         keys = list(
@@ -74,7 +76,7 @@ def read_scalars(scalars: Sequence[Tensor]) -> list[float]:
     return torch.stack([each.detach().reshape(()) for each in scalars]).tolist()  # one wait for all
 
 
-def call_results(program: Program, members: Sequence[Member], operands: Operands) -> list[list[float]]:
+def call_results(program: Program, members: Sequence[BatchMember], operands: Operands) -> list[list[float]]:
     """For each of `program.calls`, its result for each member. Members with equal arguments share one call."""
     results = _arguments_of(program).for_each(members, operands, partial(_call_all, program.calls))
     return list(map(list, zip(*results, strict=True)))

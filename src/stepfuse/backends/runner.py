@@ -42,7 +42,7 @@ class Geometry(NamedTuple):
         return self.matrices * (self.height if level is Level.ROW else self.width if level is Level.COLUMN else 1)
 
 
-class Member(NamedTuple):
+class BatchMember(NamedTuple):
     """One parameter of a batch."""
 
     group: int
@@ -112,7 +112,7 @@ class Runner(ABC):
         """Why it cannot step tensors of these dtypes on this device, if it cannot."""
         return None
 
-    def __init__(self, program: Program, members: Sequence[Member], device: torch.device) -> None:
+    def __init__(self, program: Program, members: Sequence[BatchMember], device: torch.device) -> None:
         self.program, self.members, self.device = program, members, device
 
     @abstractmethod

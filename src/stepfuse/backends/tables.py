@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepfuse.backends.runner import Member, Number, Runner
+from stepfuse.backends.runner import BatchMember, Number, Runner
 from stepfuse.backends.whole import TorchWork, new_stack
 from stepfuse.graph.nodes import Level, Node
 from stepfuse.graph.stages import Program
@@ -23,7 +23,7 @@ class TableRunner(Runner):
 
     takes_addresses = True
 
-    def __init__(self, program: Program, members: Sequence[Member], device: torch.device) -> None:
+    def __init__(self, program: Program, members: Sequence[BatchMember], device: torch.device) -> None:
         super().__init__(program, members, device)
         self.settings: Sequence[Mapping[str, Any]] = ()
         self.line_sums: dict[Node, Tensor] = {}

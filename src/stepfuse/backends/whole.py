@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from stepfuse.backends.host_calls import HostValues
-from stepfuse.backends.interpreter import number_function
-from stepfuse.backends.runner import Member, Number, Operands
+from stepfuse.backends.runner import BatchMember, Number, Operands
 from stepfuse.graph.hyperparameters import Table, read_number
+from stepfuse.graph.interpreter import number_function
 from stepfuse.graph.nodes import Level, Node, walk
 from stepfuse.graph.stages import Program, is_prologue_input
 from stepfuse.tensors.forks import is_forked, usable_threads
@@ -89,7 +89,7 @@ def _checked_call(function: Any, settings: Sequence[Any], *stacks: Tensor) -> Se
 class TorchWork:
     """A runner's torch calls. New shaped state waits here for the writing stages, so a step that fails leaves none."""
 
-    def __init__(self, program: Program, members: Sequence[Member], device: torch.device) -> None:
+    def __init__(self, program: Program, members: Sequence[BatchMember], device: torch.device) -> None:
         self._members, self._needs, self._results = members, needs_of(program), program.torch_calls
         self._limit = _CPU_STACK if device.type == "cpu" else _DEVICE_STACK
         # The members that share each call, by their index, and the results that they were divided by.

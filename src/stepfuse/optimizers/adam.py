@@ -38,7 +38,7 @@ def corrected_root(v: Value, state: Any, hp: Any) -> Value:
 
 @rule(
     step=Count(),
-    exp_avg=Signed(flush="eps"),
+    exp_avg=Signed(flush=True),
     exp_avg_sq=NonNegative(flush="eps"),
     max_exp_avg_sq=NonNegative(optional=True),
 )

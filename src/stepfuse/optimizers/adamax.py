@@ -14,7 +14,7 @@ from stepfuse.optimizers.checks import check_betas, check_non_negative
 from stepfuse.options import Options
 
 
-@rule(step=Count(), exp_avg=Signed(flush="eps"), exp_inf=NonNegative(flush="eps"))
+@rule(step=Count(), exp_avg=Signed(flush=True), exp_inf=NonNegative(flush="eps"))
 def update(p: Value, g: Value, state: Any, hp: Any) -> Value:
     beta1, beta2 = hp.betas
     if hp.weight_decay:

@@ -15,8 +15,8 @@ from stepfuse.options import FlagsAndOptions
 
 @rule(
     step=Count(),
-    exp_avg=Signed(flush="eps"),
-    exp_avg_diff=Signed(flush="eps"),
+    exp_avg=Signed(flush=True),
+    exp_avg_diff=Signed(flush=True),
     exp_avg_sq=NonNegative(flush="eps"),
     last_grad=Signed(),
 )

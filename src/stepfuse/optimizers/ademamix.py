@@ -14,7 +14,7 @@ from stepfuse.optimizers.checks import check_betas, check_non_negative
 from stepfuse.options import FlagsAndOptions
 
 
-@rule(step=Count(), exp_avg=Signed(flush="eps"), exp_avg_sq=NonNegative(flush="eps"), exp_avg_slow=Signed(flush="eps"))
+@rule(step=Count(), exp_avg=Signed(flush=True), exp_avg_sq=NonNegative(flush="eps"), exp_avg_slow=Signed(flush=True))
 def update(p: Value, g: Value, state: Any, hp: Any) -> Value:
     (beta1, _, beta3), t = hp.betas, state.step
     alpha = hp.alpha * minimum(t / hp.alpha_warmup, 1.0) if hp.alpha_warmup else hp.alpha

@@ -18,7 +18,7 @@ _TIMM_VARIANTS = {"bias_correction": True, "grad_averaging": True, "decoupled_de
 _TIMM_ONLY = {*_TIMM_VARIANTS, "always_adapt", "corrected_weight_decay", "max_lr_snapshot", "foreach", "step"}
 
 
-@rule({"trust_clip": False}, step=Count(), exp_avg=Signed(flush="eps"), exp_avg_sq=NonNegative(flush="eps"))
+@rule({"trust_clip": False}, step=Count(), exp_avg=Signed(flush=True), exp_avg_sq=NonNegative(flush="eps"))
 def update(p: Value, g: Value, state: Any, hp: Any) -> Value:
     m, v = moments(g, state, hp)
     r = m / (1 - hp.betas[0] ** state.step) / (corrected_root(v, state, hp) + hp.eps)

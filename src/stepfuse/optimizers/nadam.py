@@ -25,7 +25,7 @@ def momentum(t: Value, hp: Any) -> Value:
     {"decay": None, "gradient_weight": "scheduled"},
     step=Count(),
     mu_product=Scalar(initial=1.0),
-    exp_avg=Signed(flush="eps"),
+    exp_avg=Signed(flush=True),
     exp_avg_sq=NonNegative(flush="eps"),
 )
 def update(p: Value, g: Value, state: Any, hp: Any) -> Value:

@@ -23,7 +23,7 @@ def rectifier(beta2: Value, t: Value, threshold: float) -> tuple[Value, Value]:
     return rho > threshold, sqrt(where(rho > threshold, square, 1.0))
 
 
-@rule(step=Count(), exp_avg=Signed(flush="eps"), exp_avg_sq=NonNegative(flush="eps"))
+@rule(step=Count(), exp_avg=Signed(flush=True), exp_avg_sq=NonNegative(flush="eps"))
 def update(p: Value, g: Value, state: Any, hp: Any) -> Value:
     (beta1, beta2), t = hp.betas, state.step
     p, g = with_weight_decay(p, g, hp)

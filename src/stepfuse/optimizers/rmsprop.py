@@ -19,7 +19,7 @@ from stepfuse.options import Options
     step=Count(),
     square_avg=NonNegative(exact="centered", flush="eps"),
     momentum_buffer=Signed(optional=True, flush=True),
-    grad_avg=Signed(optional=True, exact=True, flush="eps"),
+    grad_avg=Signed(optional=True, exact=True, flush=True),
 )
 def update(p: Value, g: Value, state: Any, hp: Any) -> Value:
     if hp.weight_decay:

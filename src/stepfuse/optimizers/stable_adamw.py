@@ -15,7 +15,7 @@ from stepfuse.optimizers.checks import check_betas, check_non_negative
 from stepfuse.options import FlagsAndOptions
 
 
-@rule(step=Count(), exp_avg=Signed(flush="eps"), exp_avg_sq=NonNegative(flush="eps"))
+@rule(step=Count(), exp_avg=Signed(flush=True), exp_avg_sq=NonNegative(flush="eps"))
 def update(p: Weight, g: Value, state: Any, hp: Any) -> Value:
     m, v = moments(g, state, hp)
     correction = 1 - hp.betas[1] ** state.step

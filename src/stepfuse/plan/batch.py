@@ -14,7 +14,7 @@ from torch import Tensor
 
 from stepfuse.backends.runner import IdOutOfRange, Number, Operands
 from stepfuse.plan.param_plan import ParamPlan
-from stepfuse.plan.recipe import Route
+from stepfuse.plan.recipe import GradientRoute
 from stepfuse.tensors.memory import address_of, check_not_freed, checked_bounds
 from stepfuse.tensors.meta import Guard, Refusal, quick_guard_of
 from stepfuse.tensors.pooled import SparseIndex
@@ -28,7 +28,7 @@ Lists = tuple[Sequence[Tensor], Sequence[Any], Sequence[Mapping[str, Any]]]
 _increment_version = torch._C._increment_version
 
 
-class Checklist:
+class TensorFetcher:
     """Fetches the tensors of some of a step's parameters, if they are what their plans say."""
 
     def __init__(self, plans: Sequence[ParamPlan], indices: Sequence[int] | None) -> None:
@@ -43,7 +43,7 @@ class Checklist:
         self._state_sizes = sum(sizes)
         self._addresses = list(chain.from_iterable(zip(*addresses)))  # noqa: B905
         self._getters = list(map(itemgetter, recipe.state_keys))
-        self.grad_count = 0 if recipe.route is Route.NONE else len(plans)
+        self.grad_count = 0 if recipe.route is GradientRoute.NONE else len(plans)
         self._pick: Callable[[Any], Any] | None = None
         if indices is not None:
             self._pick = itemgetter(*indices) if len(indices) > 1 else itemgetter(slice(indices[0], indices[0] + 1))
@@ -84,7 +84,7 @@ class Checklist:
         return tensors, params
 
 
-class Batch(Checklist):
+class Batch(TensorFetcher):
     def __init__(self, plans: Sequence[ParamPlan], indices: Sequence[int] | None, turn: int) -> None:
         """Parameters on the same memory are stepped one after the other: `turn` is how many go before these, or -1."""
         super().__init__(plans, indices)
@@ -96,7 +96,7 @@ class Batch(Checklist):
         self._indirect: list[int] = []
         self._copied: list[tuple[int, TensorSpec]] = []
         for at, plan in () if self.is_direct else enumerate(plans):
-            self._indirect += [at] * (plan.recipe.route not in (Route.DIRECT, Route.NONE))
+            self._indirect += [at] * (plan.recipe.route not in (GradientRoute.DIRECT, GradientRoute.NONE))
             self._copied += [(slot * len(plans) + at, plan.recipe.specs[slot]) for slot in plan.copied]
         self._writes_grads = recipe.writes_grad
         self._table = array("q", [0] * self.grad_count + self._addresses)
@@ -152,10 +152,10 @@ class Batch(Checklist):
         for at in self._indirect:
             recipe, grad = self.plans[at].recipe, tensors[at]
             try:
-                if recipe.route is Route.SPARSE:
+                if recipe.route is GradientRoute.SPARSE:
                     index, tensors[at] = entries_of(grad, recipe.sparse_width)
                     indexes.append(index)
-                elif recipe.route is Route.DENSIFIED:
+                elif recipe.route is GradientRoute.DENSIFIED:
                     dense = densified(grad)
                     tensors[at] = dense if recipe.specs[0].describes(dense) else _copy(dense, recipe.specs[0])
                 else:

@@ -16,7 +16,7 @@ from stepfuse.graph.nodes import SLICE, Level, Node
 from stepfuse.graph.stages import Program, Time
 from stepfuse.plan.batch import Batch
 from stepfuse.plan.param_plan import ParamPlan
-from stepfuse.plan.recipe import Recipe
+from stepfuse.plan.recipe import UpdateRecipe
 
 # The stages that have just run.
 Work = Sequence[tuple[Batch, Runner, range]]
@@ -34,10 +34,10 @@ class Exchange:
     """
 
     def __init__(
-        self, sharded: Mapping[int, Recipe], peers: Any = None, totals: Mapping[str, int] | None = None
+        self, sharded: Mapping[int, UpdateRecipe], peers: Any = None, totals: Mapping[str, int] | None = None
     ) -> None:
         self._sharded, self._peers = sharded, peers
-        by_mesh: dict[int, dict[int, Recipe]] = defaultdict(dict)
+        by_mesh: dict[int, dict[int, UpdateRecipe]] = defaultdict(dict)
         for position, recipe in sharded.items():
             by_mesh[recipe.signature.mesh_id][position] = recipe
         self.meshes = {mesh_id: _MeshSums(recipes) for mesh_id, recipes in by_mesh.items()}
@@ -94,7 +94,7 @@ def _tensor_sums(program: Program, time: Time) -> Iterator[tuple[Node, bool, Has
 class _MeshSums:
     """A buffer has a row for every parameter on the mesh, and takes an all-reduce for each axis that splits any."""
 
-    def __init__(self, recipes: Mapping[int, Recipe]) -> None:
+    def __init__(self, recipes: Mapping[int, UpdateRecipe]) -> None:
         shardings = [each.signature.sharding for each in recipes.values() if each.signature.sharding]
         self.mesh = mesh = shardings[0].mesh
         self._rows = {position: row for row, position in enumerate(recipes)}

@@ -7,7 +7,7 @@ from collections.abc import Hashable
 import torch
 from torch import Tensor
 
-from stepfuse.backends.runner import Member
+from stepfuse.backends.runner import BatchMember
 from stepfuse.plan.param_plan import ParamPlan
 from stepfuse.tensors.memory import address_of, checked_bounds, pack_bounds
 from stepfuse.tensors.meta import Guard, guard_of
@@ -38,7 +38,7 @@ def _key(param: Tensor) -> Hashable:
     return param.shape, param.dtype, torch.get_default_dtype()
 
 
-def plan_like(model: ParamPlan, member: Member, param: Tensor, state: dict[str, Tensor]) -> ParamPlan:
+def plan_like(model: ParamPlan, member: BatchMember, param: Tensor, state: dict[str, Tensor]) -> ParamPlan:
     """`state` has just been allocated by the model's recipe, and so needs no checks."""
     addresses, bounds = [address_of(param)], checked_bounds(param, "the parameter")
     for tensor in state.values():

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from stepfuse.backends.runner import FIELDS, Member
+from stepfuse.backends.runner import FIELDS, BatchMember
 from stepfuse.graph.nodes import PARAM
-from stepfuse.plan.recipe import Recipe, Route
+from stepfuse.plan.recipe import GradientRoute, UpdateRecipe
 from stepfuse.tensors.memory import address_of, are_apart, checked_bounds, find_shared_element, overlaps_itself
 from stepfuse.tensors.meta import Guard, Refusal, guard_of
 from stepfuse.tensors.shards import local, placed_like
@@ -22,8 +22,8 @@ class ParamPlan(NamedTuple):
     """It holds no tensor. It is only a guess about the next step, whose tensors must pass `guard` and lie at
     `addresses` for it to be used."""
 
-    recipe: Recipe
-    member: Member
+    recipe: UpdateRecipe
+    member: BatchMember
     guard: Guard  # takes the local part of each slot's tensor
     placement: Any  # DTensor's description of the parameter
     state_size: int
@@ -36,9 +36,9 @@ class ParamPlan(NamedTuple):
     is_direct: bool
 
 
-def member_of(recipe: Recipe, group: int, position: int) -> Member:
+def member_of(recipe: UpdateRecipe, group: int, position: int) -> BatchMember:
     param, _, sharding = recipe.signature[:3]
-    return Member(
+    return BatchMember(
         group, position, recipe.geometry, param.shape, sharding, _pack_record(group, position, *recipe.geometry)
     )
 
@@ -47,9 +47,11 @@ def _name(key: str) -> str:
     return "the parameter" if key == PARAM else f"state {key!r}"
 
 
-def plan_param(recipe: Recipe, member: Member, param: Tensor, grad: Any, state: Mapping[str, Any]) -> ParamPlan:
+def plan_param(
+    recipe: UpdateRecipe, member: BatchMember, param: Tensor, grad: Any, state: Mapping[str, Any]
+) -> ParamPlan:
     """Check a parameter and its state in full."""
-    has_grad, sharding = recipe.route is not Route.NONE, recipe.signature.sharding
+    has_grad, sharding = recipe.route is not GradientRoute.NONE, recipe.signature.sharding
     held = [param] * recipe.uses_param + [state[key] for key in recipe.state_keys]
     if recipe.is_differentiable and any(each.is_leaf and each.requires_grad for each in held):
         raise Refusal("differentiable=True cannot write to a leaf that requires grad; step on clones")
@@ -75,5 +77,5 @@ def plan_param(recipe: Recipe, member: Member, param: Tensor, grad: Any, state: 
         tuple(map(address_of, held)) if recipe.has_addresses else (),
         b"".join(bounds),
         tuple(copied),
-        recipe.route in (Route.DIRECT, Route.NONE) and not copied,
+        recipe.route in (GradientRoute.DIRECT, GradientRoute.NONE) and not copied,
     )

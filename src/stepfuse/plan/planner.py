@@ -15,17 +15,17 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from stepfuse.backends.runner import CountsFull, Number
 from stepfuse.graph.nodes import COUNT_LIMIT
-from stepfuse.plan.batch import Checklist, Lists
-from stepfuse.plan.context import Circumstances, Context
+from stepfuse.plan.batch import Lists, TensorFetcher
 from stepfuse.plan.exchange import Exchange
 from stepfuse.plan.param_plan import ParamPlan
+from stepfuse.plan.param_planner import ParamPlanner, PlanConditions
 from stepfuse.plan.schedule import Bindings, Schedule
 from stepfuse.plan.settings import Settings, SettingsReader
 from stepfuse.tensors.inference import lasting_tensors
 from stepfuse.tensors.meta import Refusal
 from stepfuse.tensors.param_state import State
 from stepfuse.tensors.shards import is_dtensor
-from stepfuse.update.update import Occasion, UpdateBuilder, Variant
+from stepfuse.update.update import Occasion, ProgramVariant, UpdateBuilder
 
 _HAS_DISTRIBUTED = torch.distributed.is_available()
 STEP = Occasion()
@@ -70,23 +70,23 @@ class Planner:
     def __init__(self, builder: UpdateBuilder, peers: Any = None) -> None:
         self.builder, self._peers = builder, peers
         self.read = SettingsReader(builder).read
-        self._context = Context(builder, Circumstances((), (), STEP, False))
+        self._param_planner = ParamPlanner(builder, PlanConditions((), (), STEP, False))
         # A step takes its schedule out of here and puts it back at its end, so no exception leaves one half changed.
-        self._schedules: dict[tuple[Context, int | None], Schedule] = {}
-        self._exchange: tuple[Context, Exchange] | None = None
+        self._schedules: dict[tuple[ParamPlanner, int | None], Schedule] = {}
+        self._exchange: tuple[ParamPlanner, Exchange] | None = None
 
-    def context(self, settings: Settings, occasion: Occasion = STEP) -> Context:
+    def param_planner(self, settings: Settings, occasion: Occasion = STEP) -> ParamPlanner:
         is_traced = is_in_torch_dispatch_mode() or _is_tracing() or forward_ad._current_level >= 0
-        circumstances = settings.choices, settings.sizes, occasion, is_traced
-        context = self._context
-        if circumstances != context.circumstances:
+        conditions = settings.choices, settings.sizes, occasion, is_traced
+        param_planner = self._param_planner
+        if conditions != param_planner.conditions:
             self._schedules, self._exchange = {}, None
-            context = self._context = Context(self.builder, Circumstances(*circumstances), context)
-        return context
+            param_planner = self._param_planner = ParamPlanner(self.builder, PlanConditions(*conditions), param_planner)
+        return param_planner
 
     @property
     def last_inputs(self) -> tuple[str, ...]:
-        return self._context.circumstances.occasion.inputs
+        return self._param_planner.conditions.occasion.inputs
 
     def step(
         self,
@@ -97,17 +97,19 @@ class Planner:
         action: str = "step",
     ) -> Mapping[str, Number]:
         """Returns the step's shared numbers. Callers that step their parameters in several parts number them."""
-        context = self.context(settings, Occasion(action, tuple(inputs)) if inputs or action != "step" else STEP)
-        schedule = self._schedules.pop((context, part), None)
+        param_planner = self.param_planner(
+            settings, Occasion(action, tuple(inputs)) if inputs or action != "step" else STEP
+        )
+        schedule = self._schedules.pop((param_planner, part), None)
         # Unlike a context manager's exit, no Python runs here that an interrupt could cut short.
         was_enabled = is_grad_enabled()
         try:
-            _set_grad_enabled(context.is_differentiable)
+            _set_grad_enabled(param_planner.is_differentiable)
             try:
-                schedule, bindings, states = self._bind(context, schedule, settings, selection)
+                schedule, bindings, states = self._bind(param_planner, schedule, settings, selection)
             except CountsFull:
                 _widen_counts(selection.states, self.builder.scalar_keys)
-                schedule, bindings, states = self._bind(context, None, settings, selection)
+                schedule, bindings, states = self._bind(param_planner, None, settings, selection)
             shared = schedule.read(inputs)
             # Nothing can refuse the step any more.
             for index in states:
@@ -117,11 +119,11 @@ class Planner:
             raise selection.refused(refusal.index, refusal.cause) from None
         finally:
             _set_grad_enabled(was_enabled)
-        self._schedules[context, part] = schedule
+        self._schedules[param_planner, part] = schedule
         return shared
 
     def _bind(
-        self, context: Context, last: Schedule | None, settings: Settings, selection: Selection
+        self, param_planner: ParamPlanner, last: Schedule | None, settings: Settings, selection: Selection
     ) -> tuple[Schedule, Bindings, dict[int, State]]:
         """A bound schedule, and the states that are new. It tries the last schedule, then the last plans."""
         _, keys, params, grads, states, _, _ = selection
@@ -132,52 +134,54 @@ class Planner:
         if last and is_same and (bindings := last.bind(lists, settings.values)) is not None:
             return last, bindings, {}
 
-        plans: list[ParamPlan | None] = list(map(context.plans.get, keys))
+        plans: list[ParamPlan | None] = list(map(param_planner.plans.get, keys))
         changed: dict[int, State] = {}
         for is_careful in (True,) if is_same else (False, True):
             wanting = [
                 index
                 for index, plan in (enumerate(plans) if is_careful or not all(plans) else ())
-                if plan is None or (is_careful and Checklist([plan], [index]).fetch(lists) is None)
+                if plan is None or (is_careful and TensorFetcher([plan], [index]).fetch(lists) is None)
             ]
-            is_complete = _plan(context, settings, selection, wanting, plans, changed)
+            is_complete = _plan(param_planner, settings, selection, wanting, plans, changed)
             if changed:
                 lists = params, grads, [changed.get(index, state) for index, state in enumerate(states)]
-            exchange = self._exchange_for(context, settings, selection, plans)
+            exchange = self._exchange_for(param_planner, settings, selection, plans)
             schedule = Schedule(keys if is_complete else None, plans, exchange)
-            if schedule.turns and (newly_tied := _tied(selection, schedule) - context.tied):
+            if schedule.turns and (newly_tied := _tied(selection, schedule) - param_planner.tied):
                 if is_careful:  # before that, a plan's memory may have passed to another tensor
-                    context.tie(newly_tied)
-                    return self._bind(context, None, settings, selection)
+                    param_planner.tie(newly_tied)
+                    return self._bind(param_planner, None, settings, selection)
             elif (bindings := schedule.bind(lists, settings.values)) is not None:
                 return schedule, bindings, changed
         raise RuntimeError("the parameters or their state changed while a step was checking them")
 
     def _exchange_for(
-        self, context: Context, settings: Settings, selection: Selection, plans: Sequence[ParamPlan | None]
+        self, param_planner: ParamPlanner, settings: Settings, selection: Selection, plans: Sequence[ParamPlan | None]
     ) -> Exchange:
         if not (_HAS_DISTRIBUTED and torch.distributed.is_initialized()):
             return _NO_EXCHANGE
-        if self._exchange and self._exchange[0] is context:
+        if self._exchange and self._exchange[0] is param_planner:
             exchange = self._exchange[1]
             if all(exchange.covers(plan) for plan in plans if plan and plan.member.sharding):
                 return exchange
         everyone = enumerate(param for group in selection.groups for param in group["params"])
         sharded = {
-            position: context.recipe(position, param, context.gradient_meta(position, param, None), {})
+            position: param_planner.recipe(position, param, param_planner.gradient_meta(position, param, None), {})
             for position, param in everyone
             if is_dtensor(param) and (param.is_floating_point() or param.is_complex())
         }
-        typical = (self.builder.build(each, Variant()) for each in set(settings.choices) if self._peers is not None)
+        typical = (
+            self.builder.build(each, ProgramVariant()) for each in set(settings.choices) if self._peers is not None
+        )
         programs = [each for update in typical for each in update.programs.values()]
         totals = {name: epoch for each in programs for name, (epoch, _) in each.totals.items()}
         exchange = Exchange(sharded, self._peers, totals)
-        self._exchange = context, exchange
+        self._exchange = param_planner, exchange
         return exchange
 
 
 def _plan(
-    context: Context,
+    param_planner: ParamPlanner,
     settings: Settings,
     selection: Selection,
     indices: list[int],
@@ -189,11 +193,11 @@ def _plan(
     is_complete = True
     for at in indices:
         try:
-            plans[at], state = context.plan(positions[at], params[at], grads[at], states[at], settings)
+            plans[at], state = param_planner.plan(positions[at], params[at], grads[at], states[at], settings)
             if state is not states[at]:
                 changed[at] = state
         except Refusal as refusal:
-            if grads[at] is not None or context.circumstances.occasion.action != "step":
+            if grads[at] is not None or param_planner.conditions.occasion.action != "step":
                 raise Refusal(refusal.cause, at) from None
             plans[at], is_complete = None, False  # an idle parameter may be in any condition, such as offloaded
     return is_complete

@@ -17,12 +17,12 @@ from stepfuse.tensors.memory import ADDRESSABLE, overlaps_itself
 from stepfuse.tensors.meta import Refusal, TensorMeta, contiguous_strides
 from stepfuse.tensors.shards import Sharding
 from stepfuse.tensors.specs import StateSpec, TensorSpec
-from stepfuse.update.update import Choices, Occasion, Update, UpdateBuilder, Variant
+from stepfuse.update.update import Choices, Occasion, ProgramVariant, Update, UpdateBuilder
 
 _DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16, torch.complex64, torch.complex128)
 
 
-class Route(Enum):
+class GradientRoute(Enum):
     """How a gradient reaches the programs."""
 
     NONE = "no gradients"
@@ -32,7 +32,7 @@ class Route(Enum):
     DENSIFIED = "sparse gradients, made dense"
 
 
-class Signature(NamedTuple):
+class ParamSignature(NamedTuple):
     """All that a recipe depends on."""
 
     param: TensorMeta
@@ -47,8 +47,8 @@ class Signature(NamedTuple):
     is_tied: bool
 
 
-class Recipe:
-    def __init__(self, builder: UpdateBuilder, signature: Signature) -> None:
+class UpdateRecipe:
+    def __init__(self, builder: UpdateBuilder, signature: ParamSignature) -> None:
         self.signature = signature
         param, grad, sharding = signature[:3]
         _check(param, grad or param, sharding)
@@ -77,11 +77,11 @@ class Recipe:
         # How wide a sparse gradient's entries must be made, if the rule has rows of its own.
         self.sparse_width = self.geometry.width if has_lines else None
         if grad is None:
-            self.route = Route.NONE
+            self.route = GradientRoute.NONE
         elif grad.strides is None:
-            self.route = Route.SPARSE if walks_rows else Route.DENSIFIED
+            self.route = GradientRoute.SPARSE if walks_rows else GradientRoute.DENSIFIED
         else:
-            self.route = Route.DIRECT if grad.lies_as(strides) else Route.COPIED
+            self.route = GradientRoute.DIRECT if grad.lies_as(strides) else GradientRoute.COPIED
 
         self.state = StateSpec(update, param, sharding, strides, backend.scalar_device(param.device), bool(observer))
         # What each slot's tensor must look like.
@@ -115,7 +115,7 @@ class Recipe:
         # Blocks must not depend on how a tensor is split, or a checkpoint could not be split another way.
         has_whole_rows = not sharding or all(dim in (None, 0) for dim in sharding.split_dims)
         is_wide = math.prod(self.whole_shape[1:]) >= SHORTEST_CODED_ROW
-        variant = Variant(
+        variant = ProgramVariant(
             "none" if grad is None else "sparse" if grad.strides is None and param.shape.numel() else "dense",
             param.dtype.to_real(),
             (grad or param).dtype.to_real(),

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from stepfuse.update.update import Choices, UpdateBuilder, Variant
+from stepfuse.update.update import Choices, ProgramVariant, UpdateBuilder
 
 # Stands for a value that can change in place, or that is the user's to free. It differs from every setting.
 _NOT_KEPT = object()
@@ -72,7 +72,7 @@ class SettingsReader:
             self._builder.check_together(groups)
         chosen, sizes = tuple(choices), tuple([len(group["params"]) for group in groups])
         if chosen != last.choices or sizes != last.sizes:
-            idle = Variant(gradient="none")
+            idle = ProgramVariant(gradient="none")
             last = Settings((), chosen, sizes, any(self._builder.build(each, idle).programs for each in set(chosen)))
         settings = Settings(tuple(values) if is_kept else values, *last[1:])
         self._last = now_seen, settings if is_kept else Settings((), *last[1:])

@@ -8,10 +8,10 @@ from collections.abc import Callable, Hashable, Mapping
 import torch
 
 from stepfuse.backends.runner import Runner
-from stepfuse.plan.context import Context
 from stepfuse.plan.param_plan import member_of
+from stepfuse.plan.param_planner import ParamPlanner
 from stepfuse.plan.planner import Selection
-from stepfuse.plan.recipe import Recipe
+from stepfuse.plan.recipe import UpdateRecipe
 from stepfuse.plan.settings import Settings
 from stepfuse.tensors.meta import TensorMeta
 
@@ -23,17 +23,19 @@ class Survey:
 
     def __init__(
         self,
-        context: Context,
+        param_planner: ParamPlanner,
         selection: Selection,
         gradient: Callable[[TensorMeta], TensorMeta | None] = lambda same: same,
     ) -> None:
-        self._context, self._selection = context, selection
-        self.recipes: list[Recipe] = []
-        self._batches: dict[Hashable, dict[int, Recipe]] = defaultdict(dict)
+        self._param_planner, self._selection = param_planner, selection
+        self.recipes: list[UpdateRecipe] = []
+        self._batches: dict[Hashable, dict[int, UpdateRecipe]] = defaultdict(dict)
         _, positions, params, grads, states, _, _ = selection
         for index, (position, param, grad, state) in enumerate(zip(positions, params, grads, states, strict=True)):
             with selection.blaming(index), torch.no_grad():
-                recipe = context.recipe(position, param, gradient(context.gradient_meta(position, param, grad)), state)
+                recipe = param_planner.recipe(
+                    position, param, gradient(param_planner.gradient_meta(position, param, grad)), state
+                )
             self.recipes.append(recipe)
             self._batches[recipe.batch_key][position] = recipe
 
@@ -42,14 +44,16 @@ class Survey:
         selection, fitted = self._selection, []
         for index, (position, state) in enumerate(zip(selection.positions, selection.states, strict=True)):
             with selection.blaming(index):
-                fitted.append(self._context.fitted_state(position, state, self.recipes[index], settings))
+                fitted.append(self._param_planner.fitted_state(position, state, self.recipes[index], settings))
         for index, state in enumerate(fitted):
             if state is not selection.states[index]:
                 selection.keep(selection, index, state)
 
-    def _runners(self, batch: Mapping[int, Recipe]) -> list[Runner]:
+    def _runners(self, batch: Mapping[int, UpdateRecipe]) -> list[Runner]:
         first = next(iter(batch.values()))
-        members = [member_of(recipe, self._context.group_of(position), position) for position, recipe in batch.items()]
+        members = [
+            member_of(recipe, self._param_planner.group_of(position), position) for position, recipe in batch.items()
+        ]
         return [first.backend(each, members, first.signature.param.device) for each in first.update.programs.values()]
 
     def compile(self) -> None:
@@ -65,7 +69,7 @@ class Survey:
         shown = ", ".join(self._selection.label(self._selection.groups, each) for each in positions[:_NAMES_SHOWN])
         return shown + (f" and {len(positions) - _NAMES_SHOWN} more" if len(positions) > _NAMES_SHOWN else "")
 
-    def _paragraph(self, number: int, batch: Mapping[int, Recipe], code: bool) -> str:
+    def _paragraph(self, number: int, batch: Mapping[int, UpdateRecipe], code: bool) -> str:
         recipes = list(batch.values())
         first = recipes[0]
         param, grad = first.signature.param, first.signature.grad or first.signature.param

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from stepfuse.backends.interpreter import evaluate, from_blocks, to_blocks
+from stepfuse.graph.interpreter import evaluate, from_blocks, to_blocks
 from stepfuse.graph.nodes import slot
 from stepfuse.graph.values import Value
 from stepfuse.storage.formats import Blocks

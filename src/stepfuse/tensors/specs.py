@@ -14,7 +14,7 @@ from stepfuse.storage.formats import Blocks
 from stepfuse.tensors.memory import prefer_huge_pages
 from stepfuse.tensors.meta import Refusal, TensorMeta, contiguous_strides, meta_of
 from stepfuse.tensors.shards import Sharding, local
-from stepfuse.update.update import Entry, Update
+from stepfuse.update.update import StateEntry, Update
 
 
 class TensorSpec(NamedTuple):
@@ -72,7 +72,7 @@ class StateSpec:
         scalar_device: torch.device,
         takes_subclasses: bool,
     ) -> None:
-        self.entries: Mapping[str, Entry] = update.entries
+        self.entries: Mapping[str, StateEntry] = update.entries
         self.obsolete, self.takes_subclasses = update.obsolete, takes_subclasses
         self.param, self._sharding, self._strides, self._scalar_device = param, sharding, strides, scalar_device
         self._rows_are_slices = update.rows_are_slices

@@ -13,7 +13,7 @@ from stepfuse.graph.values import Value, cast
 from stepfuse.graph.vocabulary import floor, lerp, minimum, where
 from stepfuse.storage.formats import Plain
 from stepfuse.update.start import Start
-from stepfuse.update.update import Entry
+from stepfuse.update.update import StateEntry
 
 EMA, EMA_STEP = "ema", "ema_step"
 # The count of an average that has its first value and has not moved yet.
@@ -26,7 +26,7 @@ class Average:
     def __init__(self, weight: Value, hp: Any, can_move: Value) -> None:
         self._weight, self._hp = weight, hp
         self._value, self.start = Plain(EMA, weight.node.dtype), Start(EMA, EMA_STEP, can_move)
-        self.entries = {EMA: Entry(self._value, Signed(optional=True)), EMA_STEP: self.start.entry}
+        self.entries = {EMA: StateEntry(self._value, Signed(optional=True)), EMA_STEP: self.start.entry}
 
     def seed(self) -> dict[Node, Node]:
         return self._stores(self._weight, cast(_SEEDED, torch.float64))

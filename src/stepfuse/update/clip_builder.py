@@ -11,7 +11,7 @@ from stepfuse.graph.nodes import GRAD
 from stepfuse.graph.stages import program
 from stepfuse.storage.formats import Nearest, Plain
 from stepfuse.update.gradient import clip_factor, norm_of_all
-from stepfuse.update.update import Choices, Update, UpdateBuilder, Variant
+from stepfuse.update.update import Choices, ProgramVariant, Update, UpdateBuilder
 
 
 class ClipBuilder(UpdateBuilder):
@@ -19,12 +19,12 @@ class ClipBuilder(UpdateBuilder):
 
     fallbacks = MappingProxyType({"max_norm": 1.0, "error_if_nonfinite": False})
 
-    def build(self, choices: Choices, variant: Variant) -> Update:
+    def build(self, choices: Choices, variant: ProgramVariant) -> Update:
         return Update() if variant.gradient == "none" else _build(choices, variant)
 
 
 @cache
-def _build(choices: Choices, variant: Variant) -> Update:
+def _build(choices: Choices, variant: ProgramVariant) -> Update:
     hp, sparse = Hyperparameters(dict(choices)), variant.gradient == "sparse"
     stored = (Nearest if variant.grad_dtype.itemsize < 4 else Plain)(GRAD, variant.grad_dtype)
     total_norm = norm_of_all(stored.decode())

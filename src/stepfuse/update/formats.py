@@ -19,7 +19,7 @@ from stepfuse.storage.choice import state_dtype, state_format, weight_format, wo
 from stepfuse.storage.formats import Nearest, Plain
 from stepfuse.storage.rounding import Noise
 from stepfuse.update.start import Start
-from stepfuse.update.update import Entry, Variant
+from stepfuse.update.update import ProgramVariant, StateEntry
 
 ROUNDING_STEP = "rounding_step"
 # A setting of torch's functional forms, and a shared number: how often their first parameter has been written to.
@@ -29,7 +29,9 @@ BORROWS_STATE, VERSION = "<borrows state>", "version"
 class Formats:
     """Collects the entries that one trace of a rule loads, and the stores that it makes."""
 
-    def __init__(self, rule: Rule, choices: Mapping[str, Hashable], hp: Any, variant: Variant, grad: Value) -> None:
+    def __init__(
+        self, rule: Rule, choices: Mapping[str, Hashable], hp: Any, variant: ProgramVariant, grad: Value
+    ) -> None:
         self._rule, self._choices, self._hp, self._variant, self._grad = rule, choices, hp, variant, grad
         self._borrows_state = BORROWS_STATE in choices
         self._count = next((name for name, kind in rule.state.items() if isinstance(kind, Count)), None)
@@ -43,7 +45,7 @@ class Formats:
         dtype = variant.weight_dtype
         self.weight = Plain(PARAM, dtype) if hp.differentiable else weight_format(dtype, hp.master_bits)
         self.entries = {
-            each.attr: Entry(Plain(each.attr, each.dtype), Signed(optional=True)) for each in self.weight.slots[1:]
+            each.attr: StateEntry(Plain(each.attr, each.dtype), Signed(optional=True)) for each in self.weight.slots[1:]
         }
 
     def _is_on(self, switch: bool | str) -> bool:
@@ -76,7 +78,7 @@ class Formats:
         if name == self._count and any(each.initial == "lr" for each in self._rule.state.values()):
             kind = replace(kind, initial=-0.0)
         shaping = tuple(getattr(self._hp, key) for key in kind.hyperparameters) if isinstance(kind, Shaped) else ()
-        entry = Entry(self._format_of(name, kind), kind, kind.optional, True, shaping=shaping)
+        entry = StateEntry(self._format_of(name, kind), kind, kind.optional, True, shaping=shaping)
         stored = self.entries.setdefault(name, entry).format
         value = cast(stored.decode(), float64 if stored.level is Level.TENSOR else self._grad.node.dtype)
         if isinstance(kind, Count):
@@ -132,7 +134,7 @@ class Formats:
         if self._count and self._count in self.entries:
             return self.load(self._count)
         stored = Plain(ROUNDING_STEP, self._variant.scalar_dtype, Level.TENSOR)
-        self.entries[ROUNDING_STEP] = Entry(stored, Count(optional=True))
+        self.entries[ROUNDING_STEP] = StateEntry(stored, Count(optional=True))
         advanced = cast(stored.decode(), float64) + 1
         self._store(stored, advanced)
         return advanced

@@ -23,7 +23,7 @@ from stepfuse.update.average import EMA, EMA_STEP, Average
 from stepfuse.update.caution import with_caution
 from stepfuse.update.formats import BORROWS_STATE, ROUNDING_STEP, Formats
 from stepfuse.update.gradient import GRAD_SQUARES, as_the_rule_sees_it, factor_and_verdict
-from stepfuse.update.update import Choices, Update, UpdateBuilder, Variant
+from stepfuse.update.update import Choices, ProgramVariant, Update, UpdateBuilder
 
 _ADDED_KEYS = (EMA, EMA_STEP, ROUNDING_STEP, *REMAINDERS)
 _NUMBERS = (Kind.NEGATIVE, Kind.ZERO, Kind.TINY, Kind.POSITIVE)
@@ -70,12 +70,12 @@ class RuleBuilder(UpdateBuilder):
         name = key.removesuffix(CODES).removesuffix(SCALES) if isinstance(key, str) else key
         return name not in self.rule.state and name not in self._added_keys
 
-    def build(self, choices: Choices, variant: Variant) -> Update:
+    def build(self, choices: Choices, variant: ProgramVariant) -> Update:
         return (_build if variant.occasion.action == "step" else _build_action)(self.rule, choices, variant)
 
 
 @cache
-def _build(rule: Rule, pairs: Choices, variant: Variant) -> Update:
+def _build(rule: Rule, pairs: Choices, variant: ProgramVariant) -> Update:
     choices = dict(pairs)
     hp, has_grad = Hyperparameters(choices), variant.gradient != "none"
     if not has_grad and hp.ema_decay is None:
@@ -137,7 +137,7 @@ def _build(rule: Rule, pairs: Choices, variant: Variant) -> Update:
 
 
 @cache
-def _build_action(rule: Rule, pairs: Choices, variant: Variant) -> Update:
+def _build_action(rule: Rule, pairs: Choices, variant: ProgramVariant) -> Update:
     choices, action = dict(pairs), variant.occasion.action
     hp, no_grad = Hyperparameters(choices), cast(0.0, working_dtype(variant.weight_dtype))
     formats = Formats(rule, choices, hp, variant, no_grad)

@@ -9,7 +9,7 @@ from stepfuse.graph.rule import Count
 from stepfuse.graph.values import Value
 from stepfuse.graph.vocabulary import where
 from stepfuse.storage.formats import Plain
-from stepfuse.update.update import Entry
+from stepfuse.update.update import StateEntry
 
 
 class Start:
@@ -21,7 +21,7 @@ class Start:
     def __init__(self, name: str, key: str, can_move: Value) -> None:
         stored = Plain(key, torch.float64, Level.TENSOR)
         self.key, self.slot, self.count = key, stored.slots[0], stored.decode()
-        self.entry = Entry(stored, Count(optional=True), dates=(name,))
+        self.entry = StateEntry(stored, Count(optional=True), dates=(name,))
         self.is_past = self.count != 0
         self.is_now = ~self.is_past & can_move
 

@@ -28,7 +28,7 @@ class Occasion(NamedTuple):
     inputs: tuple[str, ...] = ()  # the shared numbers that it is given
 
 
-class Variant(NamedTuple):
+class ProgramVariant(NamedTuple):
     """The part of a parameter that selects its programs. Complex dtypes appear as their real parts."""
 
     gradient: Literal["dense", "sparse", "none"] = "dense"
@@ -44,7 +44,7 @@ class Variant(NamedTuple):
     is_tied: bool = False
 
 
-class Entry(NamedTuple):
+class StateEntry(NamedTuple):
     """An entry of a parameter's state."""
 
     format: Plain
@@ -65,7 +65,7 @@ class Update:
 
     slots: tuple[Node, ...] = ()
     programs: Mapping[str, Program] = field(default_factory=dict)
-    entries: Mapping[str, Entry] = field(default_factory=dict)
+    entries: Mapping[str, StateEntry] = field(default_factory=dict)
     # Keys that would go stale if they stayed in the state.
     obsolete: tuple[str, ...] = ()
     # The new value of each entry of state that the group holds. No program stores these.
@@ -98,5 +98,5 @@ class UpdateBuilder(ABC):
         """Check what must hold across groups."""
 
     @abstractmethod
-    def build(self, choices: Choices, variant: Variant) -> Update:
+    def build(self, choices: Choices, variant: ProgramVariant) -> Update:
         """Where a sparse gradient must count as its dense equal, none of the programs is sparse."""

@@ -23,7 +23,7 @@ from stepfuse.backends.cpu.source import CpuPrinter, lists_all_tasks
 from stepfuse.backends.cpu.tasks import Split, chunk_count, list_tasks, partials_size
 from stepfuse.backends.cpu.threads import run_on_team
 from stepfuse.backends.host_calls import call_results
-from stepfuse.backends.runner import CountsFull, Member, Number, Operands
+from stepfuse.backends.runner import BatchMember, CountsFull, Number, Operands
 from stepfuse.backends.tables import TableRunner
 from stepfuse.graph.hyperparameters import read_numbers
 from stepfuse.graph.nodes import Level, Node
@@ -66,7 +66,7 @@ class CpuRunner(TableRunner):
             return "the processor that Numba compiles for has no float16 instructions"
         return None
 
-    def __init__(self, program: Program, members: Sequence[Member], device: torch.device) -> None:
+    def __init__(self, program: Program, members: Sequence[BatchMember], device: torch.device) -> None:
         super().__init__(program, members, device)
         groups, _, geometries, _, _, records = zip(*members, strict=True)
         self._groups, count = set(groups), len(members)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepfuse.backends.interpreter import OPERATIONS
+from stepfuse.graph.interpreter import OPERATIONS
 
 # The operations that are both a method and a foreach function, and torch's name for each.
 _IN_BOTH = {

@@ -18,7 +18,7 @@ from stepfuse.backends.eager.reductions import IDENTITY, combined, reduce_on_dev
 from stepfuse.backends.eager.sweeps import Sweep, host_scalar, stage_code, sweep_for
 from stepfuse.backends.eager.waves import Packer, Wave, run_on_lists, waves_of
 from stepfuse.backends.host_calls import call_results, read_scalars
-from stepfuse.backends.runner import Member, Number, Operands, Runner
+from stepfuse.backends.runner import BatchMember, Number, Operands, Runner
 from stepfuse.backends.whole import TorchWork
 from stepfuse.graph.hyperparameters import read_numbers
 from stepfuse.graph.nodes import Level, Node
@@ -51,7 +51,7 @@ def _apart(grads: list[Tensor], weights: list[Tensor]) -> list[Tensor]:
 class MultiTensorRunner(Runner):
     name = "eager"
 
-    def __init__(self, program: Program, members: Sequence[Member], device: torch.device, for_cache: bool) -> None:
+    def __init__(self, program: Program, members: Sequence[BatchMember], device: torch.device, for_cache: bool) -> None:
         super().__init__(program, members, device)
         self._on_host = is_host(device)
         self._for_cache = for_cache and self._on_host

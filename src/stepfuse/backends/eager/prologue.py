@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from stepfuse.backends.eager.builders import converted
-from stepfuse.backends.interpreter import evaluate, number_function
+from stepfuse.graph.interpreter import evaluate, number_function
 from stepfuse.graph.nodes import Level, Node, walk
 from stepfuse.graph.stages import Program, is_prologue_input
 

@@ -11,7 +11,7 @@ from stepfuse.backends.eager.multitensor import MultiTensorRunner
 from stepfuse.backends.eager.operands import is_tracing
 from stepfuse.backends.eager.sparse import RowsRunner
 from stepfuse.backends.eager.tensorwise import TensorwiseRunner
-from stepfuse.backends.runner import Member, Number, Operands, Runner
+from stepfuse.backends.runner import BatchMember, Number, Operands, Runner
 from stepfuse.graph.nodes import Node
 from stepfuse.graph.stages import Program
 from stepfuse.tensors.forks import is_forked, usable_threads
@@ -28,7 +28,7 @@ class EagerRunner(Runner):
     def scalar_device(device: torch.device) -> torch.device:
         return torch.device("cpu")
 
-    def __init__(self, program: Program, members: Sequence[Member], device: torch.device) -> None:
+    def __init__(self, program: Program, members: Sequence[BatchMember], device: torch.device) -> None:
         super().__init__(program, members, device)
         self._inner = self._new_inner(False)
 

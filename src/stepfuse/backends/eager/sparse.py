@@ -9,14 +9,14 @@ from torch.nn.functional import embedding_bag
 
 from stepfuse.backends.eager.multitensor import MultiTensorRunner
 from stepfuse.backends.eager.operands import is_tracing
-from stepfuse.backends.runner import IdOutOfRange, Member, Number, Operands
+from stepfuse.backends.runner import BatchMember, IdOutOfRange, Number, Operands
 from stepfuse.graph.nodes import Level, walk
 from stepfuse.storage.choice import working_dtype
 from stepfuse.tensors.pooled import SparseIndex
 from stepfuse.tensors.sparse import add_rows
 
 
-def summed_rows(index: SparseIndex, values: Tensor, member: Member, at: int) -> tuple[Tensor, Tensor]:
+def summed_rows(index: SparseIndex, values: Tensor, member: BatchMember, at: int) -> tuple[Tensor, Tensor]:
     """The rows that the ids name, once each, and the sum of the values for each."""
     ids, height, width = index.ids, member.geometry.height, member.geometry.width
     if not is_tracing() and ids.numel() and not 0 <= ids.min() <= ids.max() < height:

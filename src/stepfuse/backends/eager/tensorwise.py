@@ -14,10 +14,10 @@ from stepfuse.backends.eager.noise import entries, start_of, starts_in
 from stepfuse.backends.eager.operands import as_real, check_counts, is_tracing, line_sum, offsets_like, split_like
 from stepfuse.backends.eager.sparse import summed_rows
 from stepfuse.backends.host_calls import call_results
-from stepfuse.backends.interpreter import evaluate, from_blocks, to_blocks
-from stepfuse.backends.runner import Member, Number, Operands, Runner
+from stepfuse.backends.runner import BatchMember, Number, Operands, Runner
 from stepfuse.backends.whole import TorchWork, needs_of
 from stepfuse.graph.hyperparameters import read_number
+from stepfuse.graph.interpreter import evaluate, from_blocks, to_blocks
 from stepfuse.graph.nodes import Level, Node, walk
 from stepfuse.graph.stages import Program, Stage, is_prologue_input, is_sweep_input
 from stepfuse.storage.rounding import OFFSET
@@ -46,7 +46,7 @@ def _reduce(op: str, x: Tensor) -> Tensor:
 class _Part:
     """One member's share of a step."""
 
-    def __init__(self, member: Member, slots: dict[Node, Tensor], settings: Mapping[str, Any]) -> None:
+    def __init__(self, member: BatchMember, slots: dict[Node, Tensor], settings: Mapping[str, Any]) -> None:
         self.member, self.slots, self.settings = member, slots, settings
         self.values: dict[Node, Tensor] = {}
         self.model = next(tensor for slot, tensor in slots.items() if slot.level is Level.ELEMENT)
@@ -126,7 +126,7 @@ class TensorwiseRunner(Runner):
 
     name = "eager"
 
-    def __init__(self, program: Program, members: Sequence[Member], device: torch.device) -> None:
+    def __init__(self, program: Program, members: Sequence[BatchMember], device: torch.device) -> None:
         super().__init__(program, members, device)
         self._parts: list[_Part] = []
         self.torch_work = TorchWork(program, members, device) if program.wholes else None

@@ -13,7 +13,7 @@ from stepfuse.backends.eager.noise import read_table
 from stepfuse.backends.eager.operands import offsets_like
 from stepfuse.backends.eager.prologue import Scalar
 from stepfuse.backends.eager.sweeps import Sweep
-from stepfuse.backends.interpreter import from_blocks, to_blocks
+from stepfuse.graph.interpreter import from_blocks, to_blocks
 from stepfuse.graph.nodes import Level, Node
 
 # Elements of a wave for each thread of a CPU: few enough for its cache, and enough to be worth a call.

@@ -29,7 +29,7 @@ from stepfuse.backends.gpu.walks import (
     walk_of,
 )
 from stepfuse.backends.host_calls import call_results
-from stepfuse.backends.runner import FIELDS, Member, Number, Operands
+from stepfuse.backends.runner import FIELDS, BatchMember, Number, Operands
 from stepfuse.backends.tables import TableRunner
 from stepfuse.graph.hyperparameters import read_numbers
 from stepfuse.graph.nodes import Level, Node
@@ -80,7 +80,7 @@ class GpuRunner(TableRunner):
     def obstacle(cls, device: torch.device, dtypes: set[torch.dtype]) -> str | None:
         return triton_obstacle(device)
 
-    def __init__(self, program: Program, members: Sequence[Member], device: torch.device) -> None:
+    def __init__(self, program: Program, members: Sequence[BatchMember], device: torch.device) -> None:
         super().__init__(program, members, device)
         count, self._routes = len(members), _routes(program)
         self._groups = {group: at for at, group in enumerate(dict.fromkeys(each.group for each in members))}

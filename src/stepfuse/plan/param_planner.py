@@ -15,7 +15,7 @@ from torch import Tensor
 from stepfuse.graph.nodes import COUNT_LIMIT
 from stepfuse.plan.lookalikes import Lookalikes, plan_like
 from stepfuse.plan.param_plan import ParamPlan, member_of, plan_param
-from stepfuse.plan.recipe import Recipe, Signature
+from stepfuse.plan.recipe import ParamSignature, UpdateRecipe
 from stepfuse.plan.settings import Settings
 from stepfuse.tensors.inference import lasting_tensors
 from stepfuse.tensors.meta import Refusal, TensorMeta, meta_of
@@ -27,7 +27,7 @@ from stepfuse.update.update import Choices, Occasion, UpdateBuilder
 _STATE_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
 
-class Circumstances(NamedTuple):
+class PlanConditions(NamedTuple):
     """What all plans of a step depend on, besides their own tensors."""
 
     choices: tuple[Choices, ...]
@@ -36,21 +36,21 @@ class Circumstances(NamedTuple):
     is_traced: bool
 
 
-class Context:
-    """Makes plans, and keeps the last one of each parameter. Other circumstances get another context."""
+class ParamPlanner:
+    """Makes plans, and keeps the last one of each parameter. Other conditions get another of these."""
 
-    def __init__(self, builder: UpdateBuilder, circumstances: Circumstances, earlier: Context | None = None) -> None:
-        self._builder, self.circumstances = builder, circumstances
-        self._ends = list(accumulate(circumstances.sizes))
-        self._recipes: WeakValueDictionary[Signature, Recipe] = WeakValueDictionary()
+    def __init__(self, builder: UpdateBuilder, conditions: PlanConditions, earlier: ParamPlanner | None = None) -> None:
+        self._builder, self.conditions = builder, conditions
+        self._ends = list(accumulate(conditions.sizes))
+        self._recipes: WeakValueDictionary[ParamSignature, UpdateRecipe] = WeakValueDictionary()
         # By position, and by its complement for a parameter without a gradient.
         self.plans: dict[int, ParamPlan] = {}
-        # The parameter and gradient that each position had under earlier circumstances.
+        # The parameter and gradient that each position had under earlier conditions.
         self._earlier: dict[int, tuple[Any, ...]] = {}
         if earlier:
             self._earlier = earlier._earlier | {at: plan.recipe.signature[:2] for at, plan in earlier.plans.items()}
-        lookalikes = {choices: Lookalikes() for choices in circumstances.choices}
-        self._lookalikes = [lookalikes[choices] for choices in circumstances.choices]
+        lookalikes = {choices: Lookalikes() for choices in conditions.choices}
+        self._lookalikes = [lookalikes[choices] for choices in conditions.choices]
         # The positions whose memory has been found to be another's too.
         self.tied: frozenset[int] = frozenset()
         self.is_differentiable = any(dict(choices).get("differentiable") for choices in lookalikes)
@@ -64,19 +64,21 @@ class Context:
 
     def recipe(
         self, position: int, param: Tensor, grad: TensorMeta | None, state: Mapping[str, Any], is_saved: bool = False
-    ) -> Recipe:
+    ) -> UpdateRecipe:
         """State that `is_saved` will be copied, so it does not matter where it lies."""
-        choices, _, occasion, is_traced = self.circumstances
+        choices, _, occasion, is_traced = self.conditions
         sharding = Sharding.of(param)
         meta = meta_of(local(param) if sharding else param)
         scalars = [state[key] for key in self._builder.scalar_keys if key in state] if state else ()
         is_wide = any(map(_needs_float64, scalars)) if scalars else torch.get_default_dtype() is torch.float64
         placed = tuple(self._placed(state, meta.device)) if state and not is_saved else ()
         mesh_id, chosen = id(sharding.mesh) if sharding else 0, choices[self.group_of(position)]
-        signature = Signature(
+        signature = ParamSignature(
             meta, grad, sharding, mesh_id, is_wide, placed, chosen, occasion, is_traced, position in self.tied
         )
-        return self._recipes.get(signature) or self._recipes.setdefault(signature, Recipe(self._builder, signature))
+        return self._recipes.get(signature) or self._recipes.setdefault(
+            signature, UpdateRecipe(self._builder, signature)
+        )
 
     def _placed(self, state: Mapping[str, Any], device: torch.device) -> list[tuple[str, torch.dtype]]:
         borrows, scalar_keys = self._builder.borrows_state, self._builder.scalar_keys
@@ -99,7 +101,7 @@ class Context:
             return last_grad
         return meta._replace(strides=meta.dense_strides(), is_lazy_view=False)
 
-    def fitted_state(self, position: int, state: State, recipe: Recipe, settings: Settings) -> State:
+    def fitted_state(self, position: int, state: State, recipe: UpdateRecipe, settings: Settings) -> State:
         if self._builder.borrows_state:
             return borrow(state, recipe.state)
 

@@ -190,6 +190,8 @@ def number_function(
             return fast(*numbers)
         except (ArithmeticError, ValueError):
             with np.errstate(all="ignore"):
-                return tuple(np.asarray(each).tolist() for each in total(*map(np.float64, numbers)))
+                # A device's values are among the inputs of other functions, and these roots do not use them.
+                wide = (0.0 if isinstance(each, Tensor | tuple) else np.float64(each) for each in numbers)
+                return tuple(np.asarray(each).tolist() for each in total(*wide))
 
     return function
