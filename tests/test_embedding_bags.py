@@ -341,3 +341,20 @@ def test_the_gradient_has_no_row_for_each_id():
     module(torch.randint(9, (4, 1000))).sum().backward()
     index, values = module.weight.grad.entries()
     assert (values.shape, index.ids.nbytes + index.sources.nbytes, index.weights) == ((4, 64), 12 * 4000, None)
+
+
+def test_a_large_gradients_memory_is_reused_only_when_it_is_free():
+    module, ids = stepfuse.nn.EmbeddingBags([(2, 512)]), torch.zeros(1, 2048, 1, dtype=torch.int64)
+    (table,) = module.parameters()
+
+    def backward(value):
+        module(ids).backward(torch.full((2048, 512), value))
+        return table.grad._parts[-1][1].data_ptr()
+
+    first = backward(1.0)
+    kept, table.grad = table.grad, None
+    second, third = backward(2.0), backward(4.0)
+    assert len({first, second, third}) == 3
+    assert [each.to_dense()[0, 0].item() for each in (kept, table.grad)] == [2048, 6 * 2048]
+    table.grad = None
+    assert backward(1.0) == third

@@ -14,7 +14,6 @@ from torch.utils._pytree import tree_map_only
 
 from stepfuse.graph.rule import Count, Rule
 from stepfuse.options import OPTIONS
-from stepfuse.plan.planner import Planner
 from stepfuse.plan.recipe import UpdateRecipe
 from stepfuse.runtime import Runtime
 from stepfuse.selection import select_where
@@ -58,7 +57,7 @@ def load(optimizer: torch.optim.Optimizer, saved: StateDict, runtime: Runtime) -
         lacking = [name for name, kind in runtime.rule.group_state.items() if name not in group and not kind.optional]
         if lacking and any(saved["state"].values()):
             raise ValueError(f"group {number}: the checkpoint has no {lacking[0]!r}; is it from another optimizer?")
-    planner = Planner(runtime.builder)
+    planner = runtime.planner
     param_planner = planner.param_planner(planner.read(groups))
 
     everyone, remaining, states = select_where(optimizer, lambda _: True), dict(saved["state"]), {}

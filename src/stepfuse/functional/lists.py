@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import repeat
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -20,6 +20,12 @@ from stepfuse.update.rule_builder import RuleBuilder
 
 def _builder(rule: Rule, *keys: str) -> RuleBuilder:
     return RuleBuilder(rule, dict.fromkeys(keys))
+
+
+@lru_cache(maxsize=16)
+def _same_pair(pair: tuple[float, float]) -> tuple[float, float]:
+    """Settings are compared by identity, and the callers make their pair anew for each step."""
+    return pair
 
 
 def label(_: object, position: int) -> str:
@@ -46,11 +52,18 @@ def step_lists(
     """`state` has a list for each entry. It is empty if the settings do not use it."""
     if not params:
         return
-    columns = {key: column for key, column in state.items() if len(column)}
-    for key, column in (("gradients", grads), *columns.items()):
-        if len(column) != len(params):
+    columns, states = {}, [NO_STATE] * len(params)
+    for key, column in (("gradients", grads), *state.items()):
+        if len(column) == len(params):
+            columns[key] = column
+        elif len(column) or key == "gradients":
             raise ValueError(f"got {len(params)} parameters, but {len(column)} entries for {key}")
-    states = list(map(dict, map(zip, repeat(columns), zip(*columns.values(), strict=True)))) or [NO_STATE] * len(params)
+    del columns["gradients"]
+    if columns:
+        states = [{} for _ in params]
+        for key, column in columns.items():
+            for own, value in zip(states, column):  # noqa: B905
+                own[key] = value
 
     def keep(selection: Selection, index: int, new: dict[str, Any]) -> None:
         for key, column in columns.items():
@@ -59,6 +72,8 @@ def step_lists(
                 column[selection.positions[index]] = new.get(key)
 
     settings[BORROWS_STATE] = True
+    if (betas := settings.get("betas")) and type(betas[0]) is type(betas[1]) is float:
+        settings["betas"] = _same_pair(betas)
     inputs = scaler_inputs(grad_scale, found_inf)
     inputs[VERSION] = 1.0 if params[0].is_inference() else params[0]._version + 1.0
     planner = planner_for(params, _builder, rule, *settings)

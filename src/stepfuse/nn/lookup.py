@@ -16,8 +16,8 @@ from stepfuse.backends import choice
 from stepfuse.backends.cpu.runner import CpuRunner
 from stepfuse.nn.bags import Bags
 from stepfuse.nn.pooling import pool
+from stepfuse.nn.recycling import memory_like
 from stepfuse.nn.tables import Layout
-from stepfuse.tensors.memory import prefer_huge_pages
 from stepfuse.tensors.meta import is_plain
 from stepfuse.tensors.pooled import Entries, SparseIndex, expanded, hand_over
 
@@ -55,11 +55,11 @@ def _indexes(bags: Bags, sources: Tensor, tables: int) -> Iterator[SparseIndex]:
     return map(SparseIndex, bags.ids.split_with_sizes(lengths), sources.split_with_sizes(lengths), weights)
 
 
-def _by_table(grad: Tensor, widths: list[int]) -> Sequence[Tensor]:
+def _by_table(grad: Tensor, widths: list[int], first_table: Tensor) -> Sequence[Tensor]:
     """Contiguous copies, since the caller may reuse `grad`."""
     if widths.count(widths[0]) < len(widths) or torch.is_grad_enabled():
         return [each.clone(memory_format=torch.contiguous_format) for each in grad.split_with_sizes(widths, 1)]
-    prefer_huge_pages(stack := grad.new_empty(len(widths), grad.shape[0], widths[0]))
+    stack = memory_like(grad, first_table).view(len(widths), grad.shape[0], widths[0])
     return stack.copy_(grad.unflatten(1, stack.shape[::2]).transpose(0, 1)).unbind()
 
 
@@ -106,7 +106,7 @@ class Lookup(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         bags, tables, (sources, *saved) = ctx.bags, ctx.tables, ctx.saved_tensors
         indexes = list(_indexes(bags, sources, len(tables)))
-        all_values = _by_table(grad, ctx.widths)
+        all_values = _by_table(grad, ctx.widths, tables[0])
         for_weights = _weights_gradient(bags, indexes, all_values, *saved) if saved else None
         all_entries: Iterable[Entries] = zip(indexes, all_values, strict=True)
         if bags.is_mean or bags.padding is not None:

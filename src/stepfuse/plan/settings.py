@@ -36,44 +36,42 @@ class SettingsReader:
     def __init__(self, builder: UpdateBuilder) -> None:
         self._builder = builder
         self._keys, self._fallbacks = tuple(builder.fallbacks), tuple(builder.fallbacks.values())
-        # Each group's values as they were last seen, and what was made of them.
-        self._last: tuple[list[Sequence[Any]], Settings] = [], Settings((), (), (), False)
+        # Each group's values as they were last seen, what was made of them, and whether all of them were kept.
+        self._last: tuple[Sequence[dict[str, Any]], Settings, bool] = (), Settings((), (), (), False), False
 
     def read(self, groups: Sequence[Mapping[str, Any]]) -> Settings:
-        seen, last = self._last
-        if len(groups) == len(seen):
-            keys, fallbacks = self._keys, self._fallbacks
+        (seen, last, is_kept), keys, fallbacks = self._last, self._keys, self._fallbacks
+        if len(groups) != len(seen):
+            unseen, undescribed = dict.fromkeys(keys, _NOT_KEPT), (("", None),) * len(keys)
+            seen, last = [unseen] * len(groups), Settings((), (undescribed,) * len(groups), (), False)
+        elif is_kept:
             for group, values, size in zip(groups, seen, last.sizes):  # noqa: B905
-                if len(group["params"]) != size or not all(map(is_, map(group.get, keys, fallbacks), values)):
+                if len(group["params"]) != size or not all(map(is_, map(group.get, keys, fallbacks), values.values())):
                     break
             else:
                 return last
-        return self._read_changes(groups, seen, last)
 
-    def _read_changes(self, groups: Sequence[Mapping[str, Any]], seen: list[Sequence[Any]], last: Settings) -> Settings:
-        keys, describe, is_kept = self._keys, self._builder.describe, True
-        if len(groups) == len(seen):
-            choices = list(last.choices)
-        else:
-            seen, choices = [[_NOT_KEPT] * len(keys)] * len(groups), [(("", None),) * len(keys)] * len(groups)
-        values = []
-        now_seen: list[Sequence[Any]] = []
-        for number, group in enumerate(groups):
-            current = list(map(group.get, keys, self._fallbacks))
-            values.append(dict(zip(keys, current)))  # noqa: B905
-            for at in compress(count(), map(is_not, current, seen[number])):
-                value, old = current[at], choices[number]
-                if (pair := (keys[at], describe(keys[at], value))) != old[at]:
-                    choices[number] = (*old[:at], pair, *old[at + 1 :])
+        all_values, all_kept, sizes, all_choices, is_kept = [], [], [], list(last.choices), True
+        describe = self._builder.describe
+        for number, (group, before) in enumerate(zip(groups, seen)):  # noqa: B905
+            values = kept = before.copy()
+            for at in compress(count(), map(is_not, map(group.get, keys, fallbacks), before.values())):
+                key, choices = keys[at], all_choices[number]
+                value = values[key] = kept[key] = group.get(key, fallbacks[at])
+                if (pair := (key, describe(key, value))) != choices[at]:
+                    all_choices[number] = (*choices[:at], pair, *choices[at + 1 :])
                 if type(value) is not float and not _is_immutable(value):
-                    current[at], is_kept = _NOT_KEPT, False
-            now_seen.append(current)
+                    kept, is_kept = kept | {key: _NOT_KEPT}, False
+            all_values.append(values)
+            all_kept.append(kept)
+            sizes.append(len(group["params"]))
         if len(groups) > 1:
             self._builder.check_together(groups)
-        chosen, sizes = tuple(choices), tuple([len(group["params"]) for group in groups])
-        if chosen != last.choices or sizes != last.sizes:
+        _, choices_before, sizes_before, visits_idle = last
+        if tuple(all_choices) != choices_before or tuple(sizes) != sizes_before:
             idle = ProgramVariant(gradient="none")
-            last = Settings((), chosen, sizes, any(self._builder.build(each, idle).programs for each in set(chosen)))
-        settings = Settings(tuple(values) if is_kept else values, *last[1:])
-        self._last = now_seen, settings if is_kept else Settings((), *last[1:])
+            visits_idle = any(self._builder.build(each, idle).programs for each in set(all_choices))
+            last = Settings((), tuple(all_choices), tuple(sizes), visits_idle)
+        settings = Settings(tuple(all_values) if is_kept else all_values, last.choices, last.sizes, visits_idle)
+        self._last = all_kept, settings if is_kept else last, is_kept
         return settings
