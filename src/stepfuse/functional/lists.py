@@ -52,7 +52,8 @@ def step_lists(
     """`state` has a list for each entry. It is empty if the settings do not use it."""
     if not params:
         return
-    columns, states = {}, [NO_STATE] * len(params)
+    columns: dict[str, Any] = {}
+    states = [NO_STATE] * len(params)
     for key, column in (("gradients", grads), *state.items()):
         if len(column) == len(params):
             columns[key] = column

@@ -51,9 +51,10 @@ _SIZEABLE = 1e-12
 
 def describe(value: Any) -> Hashable:
     """The part of a setting that can select a kernel. Numeric tensors count as positive, so they need not be read."""
-    if type(value) is not float and isinstance(value, torch.Tensor):
+    plain = type(value) is float  # the usual case skips two slow instance checks
+    if not plain and isinstance(value, torch.Tensor):
         return Kind.UNUSABLE if value.numel() != 1 else bool(value) if value.dtype is torch.bool else _TINY
-    if type(value) is float or (isinstance(value, Real) and not isinstance(value, bool)):
+    if plain or (isinstance(value, Real) and not isinstance(value, bool)):
         return _ZERO if value == 0 else _NEGATIVE if value < 0 else _TINY if value < _SIZEABLE else _POSITIVE
     if value is None or isinstance(value, bool | str | torch.dtype):
         return value
