@@ -52,8 +52,10 @@ def main():
     dcp.save(everything(), checkpoint_id=options.checkpoint)
     if rank == 0:
         step = int(optimizer.state[model[0].weight]["step"])
-        print(f"step {step}: loss {loss.item():.3f}, gradient norm {optimizer.grad_norm.item():.3f}")
+        print(f"step {step}: loss {loss.item():.3f}, gradient norm {optimizer.grad_norm.item():.3f}", flush=True)
     dist.destroy_process_group()
+    # The mesh keeps gloo's threads alive, and one that frees a tensor while Python shuts down aborts the process.
+    os._exit(0)
 
 
 if __name__ == "__main__":

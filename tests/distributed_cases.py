@@ -1,6 +1,7 @@
 """What each rank runs. Every check compares with the same training in one process."""
 
 import copy
+import os
 import sys
 import warnings
 from datetime import timedelta
@@ -387,6 +388,7 @@ def main():
     for name in names:
         torch.manual_seed(0)
         globals()[name](*[Path(folder)] * (name in ("save", "resume", "torch_checkpoint_with_our_options")))
-        print(name)
+        print(name, flush=True)
     dist.barrier()
     dist.destroy_process_group()
+    os._exit(0)  # a thread of gloo that frees a tensor while Python shuts down would abort the process
