@@ -23,7 +23,8 @@ def main():
         gradient_sets = [list(map(shard, dense_gradients(weights))) for _ in range(2)]
         for name in ("NAdam", "AdamW"):
             entrants = {
-                key: Entrant(each, list(map(shard, weights)), gradient_sets) for key, each in contenders(name).items()
+                key: Entrant(each, list(map(shard, weights)), gradient_sets, overwrites=False)
+                for key, each in contenders(name).items()
             }
             # Every rank takes the same number of steps, at the same time.
             for _ in range(15):
