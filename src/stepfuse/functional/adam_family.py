@@ -10,7 +10,6 @@ from torch import Tensor
 from stepfuse.functional.lists import count_tensors, step_lists
 from stepfuse.optimizers.adam import Adam
 from stepfuse.optimizers.adamax import Adamax
-from stepfuse.optimizers.adamw import AdamW
 from stepfuse.optimizers.checks import check
 from stepfuse.optimizers.lamb import LAMB
 from stepfuse.optimizers.nadam import NAdam, check_variant
@@ -40,10 +39,11 @@ def adamw(
     beta2: float | Tensor, lr: float | Tensor, weight_decay: float, eps: float, maximize: bool,
 ) -> None:  # fmt: skip
     """One step of `AdamW` on lists of tensors, in place."""
-    state = dict(step=state_steps, exp_avg=exp_avgs, exp_avg_sq=exp_avg_sqs, max_exp_avg_sq=max_exp_avg_sqs)
-    settings: dict[str, Any] = dict(lr=lr, betas=(beta1, beta2), eps=eps, weight_decay=weight_decay, amsgrad=amsgrad)
-    settings |= dict(decoupled_weight_decay=True, maximize=maximize, differentiable=differentiable)
-    step_lists(AdamW.rule, params, grads, state, settings, grad_scale, found_inf)
+    adam(
+        params, grads, exp_avgs, exp_avg_sqs, max_exp_avg_sqs, state_steps, differentiable=differentiable,
+        grad_scale=grad_scale, found_inf=found_inf, decoupled_weight_decay=True, amsgrad=amsgrad, beta1=beta1,
+        beta2=beta2, lr=lr, weight_decay=weight_decay, eps=eps, maximize=maximize,
+    )  # fmt: skip
 
 
 def adamax(

@@ -28,6 +28,10 @@ def _same_pair(pair: tuple[float, float]) -> tuple[float, float]:
     return pair
 
 
+def _other_length(params: Sequence[Tensor], column: Sequence[Any], key: str) -> ValueError:
+    return ValueError(f"got {len(params)} parameters, but {len(column)} entries for {key}")
+
+
 def label(_: object, position: int) -> str:
     return f"params[{position}]"
 
@@ -52,14 +56,14 @@ def step_lists(
     """`state` has a list for each entry. It is empty if the settings do not use it."""
     if not params:
         return
-    columns: dict[str, Any] = {}
-    states = [NO_STATE] * len(params)
-    for key, column in (("gradients", grads), *state.items()):
+    if len(grads) != len(params):
+        raise _other_length(params, grads, "gradients")
+    columns, states = {}, [NO_STATE] * len(params)
+    for key, column in state.items():
         if len(column) == len(params):
             columns[key] = column
-        elif len(column) or key == "gradients":
-            raise ValueError(f"got {len(params)} parameters, but {len(column)} entries for {key}")
-    del columns["gradients"]
+        elif len(column):
+            raise _other_length(params, column, key)
     if columns:
         states = [{} for _ in params]
         for key, column in columns.items():
